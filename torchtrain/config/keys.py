@@ -1,0 +1,26 @@
+"""The schema as a flat table of `section.key`, for the code that reads flags and writes help."""
+
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from torchtrain.config.schema import JobConfig
+from torchtrain.config.section import Section
+
+SECTIONS: dict[str, type[Section]] = dict(JobConfig.__annotations__)
+KEYS: dict[str, FieldInfo] = {
+    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
+}
+
+
+def accepted(annotation: Any) -> list[Any]:
+    """The plain types and the literal values that an annotation admits, None apart."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return accepted(arguments[0])
+    if origin in (Union, UnionType):
+        return [option for argument in arguments for option in accepted(argument)]
+    if origin is Literal:
+        return list(arguments)
+    return [] if annotation is NoneType else [origin or annotation]
