@@ -1,0 +1,79 @@
+"""A dp rank's rows of each global batch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from torchtrain.datasets.samples import NO_TARGET, Samples, Window
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """`tokens` and `targets` are int64 [rows, seq_len], with the targets already shifted.
+
+    With `data.mask_documents`, `document_starts` holds the int32 offsets into the flattened tokens at which a row or
+    a document starts, and then their total: flash attention's `cu_seqlens`.
+    """
+
+    tokens: np.ndarray
+    targets: np.ndarray
+    document_starts: np.ndarray | None = None
+
+
+def train_batches(
+    samples: Samples,
+    *,
+    seed: int,
+    start: int,
+    global_batch_size: int,
+    micro_batch_size: int | None,
+    rank: int,
+    size: int,
+) -> Iterator[list[MicroBatch]]:
+    """Each optimizer step's micro-batches for dp rank `rank`, without end, after `start` sequences."""
+    for first in count(start, global_batch_size):
+        mine = _share(range(first, first + global_batch_size), rank, size)
+        windows = [samples.at_position(position, seed) for position in mine]
+        yield _micro_batches(samples, windows, -(-global_batch_size // size), micro_batch_size)
+
+
+def validation_batches(
+    samples: Samples, *, global_batch_size: int, micro_batch_size: int | None, steps: int | None, rank: int, size: int
+) -> Iterator[list[MicroBatch]]:
+    """Every sequence once; or, with `steps`, that many global batches of sequences spread evenly over the data."""
+    total = len(samples) if steps is None else min(len(samples), steps * global_batch_size)
+    for first in range(0, total, global_batch_size):
+        mine = _share(range(first, min(first + global_batch_size, total)), rank, size)
+        windows = [samples.at_index(i * len(samples) // total) for i in mine]
+        yield _micro_batches(samples, windows, -(-global_batch_size // size), micro_batch_size)
+
+
+def _share(batch: range, rank: int, size: int) -> range:
+    return batch[-(-rank * len(batch) // size) : -(-(rank + 1) * len(batch) // size)]
+
+
+def _micro_batches(samples: Samples, windows: Sequence[Window], most: int, limit: int | None) -> list[MicroBatch]:
+    """Every rank makes room for `most` rows, the largest share, so that all run the same collectives."""
+    n_batches = -(-most // (limit or most))
+    rows = -(-most // n_batches)
+    return [_stack(samples, windows[i * rows : (i + 1) * rows], rows) for i in range(n_batches)]
+
+
+def _stack(samples: Samples, windows: Sequence[Window], rows: int) -> MicroBatch:
+    seq_len = samples.seq_len
+    tokens = np.zeros((rows, seq_len), np.int64)
+    targets = np.full((rows, seq_len), NO_TARGET, np.int64)
+    opens = np.zeros((rows, seq_len), bool)
+    for row, window in enumerate(windows):
+        n = len(window.tokens) - 1
+        # Under the mask nothing could predict a document's first token: its only context is another document.
+        is_target = window.is_target & ~window.opens if samples.mask_documents else window.is_target
+        tokens[row, :n] = window.tokens[:-1]
+        targets[row, :n] = np.where(is_target, window.tokens, NO_TARGET)[1:]
+        opens[row, :n] = window.opens[:-1]
+    if not samples.mask_documents:
+        return MicroBatch(tokens, targets)
+    opens[:, 0] = True
+    return MicroBatch(tokens, targets, np.append(np.flatnonzero(opens), opens.size).astype(np.int32))

@@ -1,0 +1,166 @@
+"""Tokenise a source into cached shards, together with any other process that wants the same ones.
+
+Shards end at places that depend only on the text. So a process reads through a part, which is quick, and tokenises
+just the shards that are neither there nor being made. That divides even one compressed file among ranks, and is also
+how an interrupted build goes on.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from itertools import chain, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from torchtrain.datasets.cache import claim, key_of, publish, read_json, staggered
+from torchtrain.datasets.parts import Part, check_unchanged
+from torchtrain.datasets.progress import Progress
+from torchtrain.datasets.reader import Reader, Tally
+from torchtrain.datasets.segments import Segment, cut_text
+from torchtrain.datasets.shards import CachedShard, write_shard
+from torchtrain.datasets.sources import DataFile, Source
+from torchtrain.datasets.streams import BadRecord
+from torchtrain.datasets.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+SHARD_CHARS = 32 << 20
+_CALL_CHARS = 2 << 20  # for one call of the tokenizer, whose results take a hundred bytes a token
+_SEGMENT_COST = 32  # in characters, so that a shard of tiny records fits in memory too
+
+Built = tuple[list[CachedShard], Tally]
+
+
+@dataclass
+class _Batch:
+    """One shard's text, the files that it comes from, and how far into the part it reaches."""
+
+    files: list[DataFile]
+    segments: list[Segment] = field(default_factory=list)
+    cost: int = 0
+    bytes_read: int = 0
+
+
+def tokenise(
+    source: Source, parts: Sequence[Part], tokenizer: Tokenizer, root: Path, rank: int, size: int
+) -> list[Built]:
+    keys = [key_of(part.content, source.recipe, tokenizer.fingerprint, SHARD_CHARS) for part in parts]
+    folders = [root / "tokens" / key for key in keys]
+    built = {i: done for i, folder in enumerate(folders) if (done := _open(folder))}
+    if missing := [i for i in staggered(range(len(parts)), rank, size) if i not in built]:
+        total, finished = sum(parts[i].size for i in missing), 0
+        logger.info("Tokenising %s (%s MB) into %s", source.name, f"{total / 1e6:,.1f}", root)
+        with Progress(f"Tokenising {source.name}", total, rank) as progress:
+            # First the parts that nobody has begun, then a hand with the others.
+            for helping, i in [(helping, i) for helping in (False, True) for i in missing]:
+                if i not in built:
+                    with claim(folders[i] / "part", wait=False) as is_first:
+                        if is_first or helping:
+                            while not (done := _open(folders[i])):
+                                reader, start = Reader(source.options), finished
+                                _build(
+                                    folders[i], parts[i], reader, tokenizer, lambda n, s=start: progress.move_to(s + n)
+                                )
+                            built[i], finished = done, finished + parts[i].size
+                            progress.move_to(finished)
+    return [built[i] for i in range(len(parts))]
+
+
+def _open(folder: Path) -> Built | None:
+    if (index := read_json(folder / "index.json")) is None:
+        return None
+    shards = [shard for i in range(index["shards"]) if (shard := CachedShard.open(folder / f"{i}.shard"))]
+    return (shards, Tally(**index["left_out"])) if len(shards) == index["shards"] else None
+
+
+def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, report: Callable[[float], None]) -> None:
+    """One pass over a part. It leaves a shard unmade only if the process that was making it failed."""
+    paths, before = [], 0
+    with closing(_read_ahead(_batches(part, reader, tokenizer))) as batches:
+        for batch in batches:
+            paths.append(path := folder / f"{len(paths)}.shard")
+            with claim(path, wait=False) as is_mine:
+                if is_mine and not CachedShard.open(path):
+                    for partial in folder.glob(f"{path.name}.*.partial"):  # of a process that was killed
+                        partial.unlink(missing_ok=True)
+                    arrays = _encode(batch.segments, tokenizer, report, before, batch.bytes_read)
+                    check_unchanged(batch.files)
+                    write_shard(path, *arrays)
+                elif _open(folder):
+                    return
+            report(before := batch.bytes_read)
+    check_unchanged(part.files)
+    for path in paths:
+        with claim(path, wait=True):
+            pass
+    publish(folder / "index.json", json.dumps({"shards": len(paths), "left_out": asdict(reader.tally)}).encode())
+
+
+def _batches(part: Part, reader: Reader, tokenizer: Tokenizer) -> Iterator[_Batch]:
+    batch = _Batch([])
+    for file in part.files:
+        batch.files.append(file)
+        for segment in _segments(file, reader, tokenizer):
+            if batch.cost >= SHARD_CHARS:
+                batch.bytes_read = reader.bytes_read
+                yield batch
+                batch = _Batch([file])
+            batch.segments.append(segment)
+            batch.cost += _SEGMENT_COST + (len(segment.content) if isinstance(segment.content, str) else 0)
+    if batch.segments:
+        batch.bytes_read = part.size
+        yield batch
+
+
+def _segments(file: DataFile, reader: Reader, tokenizer: Tokenizer) -> Iterator[Segment]:
+    bos = [] if tokenizer.bos_id is None else [Segment(tokenizer.bos_id, opens=True)]
+    eos = [] if tokenizer.eos_id is None else [Segment(tokenizer.eos_id)]
+    owed: list[Segment] = []  # a text's EOS, due once the next record shows that the text does not go on
+    for record in reader.records(file):
+        if record.turns:
+            chat = tokenizer.chat
+            try:
+                yield from chat.segments(record.turns, all_targets=reader.options.train_on_prompts)
+            except BadRecord as bad:
+                reader.reject(file, bad, record.line)
+            continue
+        if not (continues := record.continues):
+            yield from owed + bos
+        for piece in cut_text(record.text):
+            yield Segment(piece, True, continues, not continues and not bos)
+            continues = True
+        owed = eos
+    yield from owed
+
+
+def _read_ahead(batches: Iterator[_Batch]) -> Generator[_Batch, None, None]:
+    """Parsing takes one core, so it runs while the tokenizer has the others."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(next, batches, None)
+        while batch := ahead.result():
+            ahead = pool.submit(next, batches, None)
+            yield batch
+
+
+def _encode(
+    segments: list[Segment], tokenizer: Tokenizer, report: Callable[[float], None], first_byte: int, last_byte: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tokens, the offsets at which documents open, and those at which tokens stop or start being targets."""
+    costs = np.cumsum([_SEGMENT_COST + (len(s.content) if isinstance(s.content, str) else 0) for s in segments])
+    bounds = [0, *(np.flatnonzero(np.diff(costs // _CALL_CHARS)) + 1), len(segments)]
+    tokens, lengths = [], [0]
+    for start, stop in pairwise(bounds):
+        encoded = tokenizer.encode_segments(segments[start:stop])
+        tokens.append(np.fromiter(chain.from_iterable(encoded), np.uint32))
+        lengths += map(len, encoded)
+        report(first_byte + (last_byte - first_byte) * stop / len(segments))
+    offsets = np.cumsum(lengths)[:-1]
+    is_target = np.array([True] + [segment.is_target for segment in segments])
+    opens = np.array([segment.opens for segment in segments])
+    all_tokens = np.concatenate(tokens)
+    starts = offsets[opens & (offsets < len(all_tokens))]
+    return all_tokens, starts, offsets[is_target[1:] != is_target[:-1]]

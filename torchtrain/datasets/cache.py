@@ -1,0 +1,84 @@
+"""The cache folder, and how processes that may share it divide work without talking to each other.
+
+A result appears by an atomic rename, so whatever is there is complete. Locks only keep work from being done twice, and
+the system frees those of a process that dies.
+"""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+# Raise it when the same files would give other tokens, or when the layout changes.
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+
+def cache_root(configured: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torchtrain"
+    folder = Path(configured or os.environ.get("TORCHTRAIN_CACHE") or default)
+    return folder.expanduser().absolute() / f"v{FORMAT_VERSION}"
+
+
+def key_of(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def publish(path: Path, *contents: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> Any:
+    """None if the file is missing or damaged, so that it is made again."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+@contextmanager
+def claim(path: Path, *, wait: bool) -> Iterator[bool]:
+    """Hold the lock for making `path`. Gives False, without `wait`, if another process has it."""
+    import filelock  # a warm start takes no lock, and need not pay for the import
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(f"{path}.lock")
+    try:
+        lock.acquire(blocking=wait)
+    except filelock.Timeout:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        lock.release()
+
+
+def remembered(path: Path, compute: Callable[[], Any]) -> Any:
+    """The JSON value at `path`, computed by whichever process comes first."""
+    if (value := read_json(path)) is None:
+        with claim(path, wait=True):
+            if (value := read_json(path)) is None:
+                value = compute()
+                publish(path, json.dumps(value).encode())
+    return value
+
+
+def staggered(items: Sequence[T], rank: int, size: int) -> list[T]:
+    """All items, from this rank's share onwards. Ranks that share a disk then find most of the rest done."""
+    first = rank * len(items) // size
+    return [*items[first:], *items[:first]]

@@ -1,0 +1,41 @@
+"""What a file's name says about it."""
+
+import os
+import re
+
+_FORMATS = {
+    "text": ("txt", "text"),
+    "json": ("json", "jsonl", "ndjson", "jsonlines"),
+    "csv": ("csv", "tsv", "tab"),
+    "parquet": ("parquet", "pq"),
+    "tokens": ("npy", "bin"),
+}
+_BY_EXTENSION = {extension: name for name, extensions in _FORMATS.items() for extension in extensions}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_BESIDE_DATA = re.compile(
+    r"readme([._-]\w\w)?(\.(md|txt|rst|html))?|(.*\.)?licen[cs]e|(licen[cs]e|copying|notice|citation)(\.(md|txt|rst|cff))?"
+    r"|thumbs\.db|desktop\.ini|~\$.*|.*~|.*:zone\.identifier|_success|dataset_(infos?|dict)\.json|\..*"
+)
+_SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
+
+
+def format_of(path: str) -> str | None:
+    """None for an extension that is not a data format's."""
+    extensions = _COMPRESSED.sub("", os.path.basename(path).lower()).split(".")[1:]
+    if len(extensions) > 1 and extensions[-1] == "txt" and _BY_EXTENSION.get(extensions[-2]) in ("json", "csv"):
+        extensions.pop()  # Notepad adds it
+    return _BY_EXTENSION.get(extensions[-1]) if extensions else None
+
+
+def is_beside_data(path: str) -> bool:
+    """A README, a licence, or something that a system or an editor left behind."""
+    return bool(_BESIDE_DATA.fullmatch(os.path.basename(path).lower()))
+
+
+def split_of(path: str) -> str | None:
+    """train, validation or test, by the last part of the path that has such a word."""
+    for part in reversed(path.lower().split("/")):
+        for split, words in _SPLITS.items():
+            if re.search(f"(?<![a-z])({words})(?![a-z])", part):
+                return split
+    return None

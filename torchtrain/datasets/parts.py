@@ -1,0 +1,69 @@
+"""A source's files in parts: the unit in which they are identified by content, tokenised and cached."""
+
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from torchtrain.datasets.cache import key_of, remembered, staggered
+from torchtrain.datasets.progress import Progress
+from torchtrain.datasets.sources import DataFile, Source
+from torchtrain.errors import UserError
+
+PART_BYTES = 256 << 20
+_CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems
+
+
+class Part(NamedTuple):
+    files: list[DataFile]
+    content: str  # a key for the files' bytes and formats, wherever they lie
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+def find_parts(source: Source, root: Path, rank: int, size: int) -> list[Part]:
+    """Files are hashed once, and again whenever their size, inode or either time stamp is another."""
+    groups = list(_groups(source))
+    contents = {}
+    with Progress(f"Checking {source.name}", sum(file.size for file in source.files), rank) as progress:
+        for i in staggered(range(len(groups)), rank, size):
+            files = groups[i]
+            digest = partial(_digest, files, progress)
+            # A file that was written just now could be written again without its time stamps moving.
+            is_fresh = any(abs(time.time_ns() - file.changed_ns) < _CLOCK_TICK_NS for file in files)
+            contents[i] = digest() if is_fresh else remembered(root / "files" / f"{key_of(files)}.json", digest)
+    return [Part(files, contents[i]) for i, files in enumerate(groups)]
+
+
+def check_unchanged(files: Sequence[DataFile]) -> None:
+    for file in files:
+        if DataFile.at(file.path, file.format) != file:
+            raise UserError(f"{file.path} changed while it was being read. Run again when it is complete.")
+
+
+def _groups(source: Source) -> Iterator[list[DataFile]]:
+    group: list[DataFile] = []
+    total = 0
+    for file in source.files:
+        if group and (source.holds_tokens or total + file.size > PART_BYTES):
+            yield group
+            group, total = [], 0
+        group.append(file)
+        total += file.size
+    yield group
+
+
+def _digest(files: list[DataFile], progress: Progress) -> str:
+    digests = []
+    for file in files:
+        digest = hashlib.sha256()
+        with file.open() as raw:
+            while block := raw.read(min(file.size + 1, 1 << 20)):
+                digest.update(block)
+                progress.advance(len(block))
+        digests.append((file.format, digest.hexdigest()))
+    return key_of(digests)

@@ -1,0 +1,45 @@
+"""Progress through some bytes: a bar on a terminal, and else a log line now and then. Short work shows neither."""
+
+import logging
+import sys
+import time
+from typing import Any, Self
+
+logger = logging.getLogger(__name__)
+
+BAR_AFTER_SECONDS = 1.0
+LOG_EVERY_SECONDS = 15.0
+
+
+class Progress:
+    def __init__(self, title: str, total: int, rank: int) -> None:
+        self._title, self._total, self._done = title, max(total, 1), 0.0
+        self._started = self._logged = time.monotonic()
+        self._has_bar = rank == 0 and sys.stderr is not None and sys.stderr.isatty()
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def advance(self, n_bytes: float) -> None:
+        self.move_to(self._done + n_bytes)
+
+    def move_to(self, n_bytes: float) -> None:
+        """Never backwards, though a part may be read twice."""
+        self._done = min(max(self._done, n_bytes), self._total)
+        now = time.monotonic()
+        if self._has_bar and now - self._started >= BAR_AFTER_SECONDS:
+            if self._bar is None:
+                from tqdm import tqdm
+
+                self._bar = tqdm(
+                    desc=self._title, total=self._total, initial=int(self._done), unit="B", unit_scale=True
+                )
+            self._bar.update(int(self._done) - self._bar.n)
+        elif now - self._logged >= LOG_EVERY_SECONDS:
+            self._logged = now
+            logger.info("%s: %.0f%% of %s MB", self._title, 100 * self._done / self._total, f"{self._total / 1e6:,.0f}")

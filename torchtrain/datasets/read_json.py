@@ -1,0 +1,124 @@
+"""JSON Lines, a JSON array, or objects one after another, told apart by content and never held whole."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import IO, Any
+
+from torchtrain.datasets.streams import MAX_RECORD_CHARS, UNDECODABLE, BadRecord, check_text, numbered_lines, too_long
+
+MAX_DEPTH = 100
+_BLOCK_CHARS = 1 << 20
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+_TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs) and (twice := [key for key, value in pairs if fields[key] != value]):
+        raise ValueError(f"the field {twice[0][:40]!r} has two values")
+    return fields
+
+
+_decode = json.JSONDecoder(strict=False, object_pairs_hook=_unique).raw_decode  # not strict: a tab may be a tab
+
+
+def read_json(text: IO[str]) -> Iterator[tuple[int, Any]]:
+    """Each record, or a BadRecord, with the line on which it starts."""
+    head = text.read(_BLOCK_CHARS)
+    lines = [line for line in head.split("\n", 100)[:100] if line.strip()]
+    # In JSON Lines the second line is a record too; in an object that spans lines, it is a field.
+    spans_lines = len(lines) > 1 and not lines[0].rstrip(", \t").endswith("}") and re.match(r'\s*"[^"]*"\s*:', lines[1])
+    if head.lstrip().startswith("[") or spans_lines:
+        yield from _values(head, text)
+        return
+    *whole, last = head.split("\n")
+    rest = numbered_lines(text, len(whole) + 1)
+    number, end = next(rest, (len(whole) + 1, ""))
+    for number, line in chain(enumerate(whole, 1), [(number, last + end if isinstance(end, str) else end)], rest):
+        if isinstance(line, BadRecord):
+            yield number, line
+            continue
+        at = _skip(line, 0)
+        while at < len(line):  # a line holds two records where files without a last line break were joined
+            try:
+                value, at = _decode(line, at)
+            except (ValueError, RecursionError) as error:
+                yield number, _broken(error, number)
+                break
+            at = _skip(line, at)
+            if at < len(line) and line[at] != "{":
+                yield number, BadRecord("broken JSON (something follows the record)")
+                break
+            yield number, _within_depth(value)
+
+
+def _values(buffer: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
+    at, line, in_array, ended = 0, 1, False, False
+    resume = None  # after a broken record: what the line that begins the next one looks like
+    while True:
+        if resume and (found := buffer.find(resume, at)) >= 0:
+            line, at, resume = line + buffer.count("\n", at, found), found, None
+        start = max(at, len(buffer) - len(resume)) if resume else _skip(buffer, at)
+        line, at = line + buffer.count("\n", at, start), start
+        if at < len(buffer) and not resume:
+            if buffer[at] == "[]"[in_array]:
+                at, in_array = at + 1, not in_array
+                continue
+            try:
+                value, end = _decode(buffer, at)
+            except (ValueError, RecursionError) as error:
+                # Where the buffer ends inside the record, the error lies at its end or is a string left open.
+                cut = isinstance(error, json.JSONDecodeError) and (
+                    error.pos > len(buffer) - 16 or "Unterm" in error.msg
+                )
+                if ended or not cut or len(buffer) - at > MAX_RECORD_CHARS:
+                    bad = too_long(line) if cut and not ended else _broken(error, line, at)
+                    indent = re.search(r"\n[ \t]*\Z", buffer[max(0, at - 100) : at])
+                    if not indent:
+                        raise bad from None
+                    yield line, bad
+                    resume, at = indent[0] + "{", at + 1
+                    continue
+            else:
+                if end < len(buffer) or ended:
+                    yield line, _within_depth(value)
+                    line, at = line + buffer.count("\n", at, end), end
+                    continue
+        if ended:
+            if in_array and not resume:
+                raise BadRecord("the file ends inside its array, so it is truncated", "Fetch it again", line=line)
+            return
+        keep = max(0, at - 100)
+        more = text.read(max(_BLOCK_CHARS, len(buffer) - at))  # doubling keeps the retries of a long record linear
+        buffer, at, ended = buffer[keep:] + more, at - keep, not more
+
+
+def _skip(text: str, at: int) -> int:
+    match = _BETWEEN_VALUES.match(text, at)
+    return match.end() if match else at
+
+
+def _broken(error: Exception, line: int, start: int = 0) -> BadRecord:
+    if isinstance(error, RecursionError):
+        return BadRecord(_TOO_DEEP, line=line)
+    if not isinstance(error, json.JSONDecodeError):
+        return BadRecord(str(error).partition(";")[0], line=line)
+    line += error.doc.count("\n", start, min(error.pos, len(error.doc.rstrip())))
+    if error.doc[error.pos : error.pos + 1] == UNDECODABLE:
+        try:
+            check_text(UNDECODABLE, None)
+        except BadRecord as bad:
+            return BadRecord(bad.problem, bad.mend, line=line)
+    return BadRecord(f"broken JSON ({error.msg.removesuffix(' at')})", line=line)
+
+
+def _within_depth(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = [item for item in level if isinstance(item, dict | list)]
+        if not nests:
+            return value
+        level = [inner for nest in nests for inner in (nest.values() if isinstance(nest, dict) else nest)]
+    return BadRecord(_TOO_DEEP)
