@@ -80,7 +80,7 @@ def _read_toml(path: str) -> dict[str, Any]:
         end = f"at the end of the file, line {len(text.splitlines())}"
         raise UserError(f"{path}: broken TOML: {str(error).replace('at end of document', end)}.") from None
 
-    values = {}
+    values: dict[str, Any] = {}
     for section, table in tables.items():
         if not isinstance(table, dict):
             hint = f" Write [{section}] once, above its keys." if section in SECTIONS else _suggest(section)

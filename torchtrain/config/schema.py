@@ -84,11 +84,6 @@ class ModelSection(Section):
             overrides["rope_scaling"] = RopeScaling() if self.rope_scaling else None
         return replace(base or FLAVORS[self.flavor], **overrides)
 
-    def pinned_to(self, shape: LlamaConfig) -> Self:
-        """This section with every size spelt out, so that it gives `shape` whatever the flavour."""
-        spelt_out = {"n_kv_heads": shape.kv_heads, "rope_scaling": shape.rope_scaling or False}
-        return self.model_copy(update=vars(shape) | spelt_out)
-
 
 class TrainingSection(Section):
     """The loop."""

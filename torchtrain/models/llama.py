@@ -1,0 +1,122 @@
+"""The Llama model."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtrain.config.flavors import LlamaConfig
+from torchtrain.models.attention import Attend, DocumentAttention, KVCache, causal_attention
+from torchtrain.models.loss import linear_cross_entropy
+from torchtrain.models.rope import rope_table, rotate
+from torchtrain.models.weights import fill_parameters, initial_values
+
+
+class Attention(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        self.wq = nn.Linear(config.dim, config.dim, bias=False)
+        self.wk = nn.Linear(config.dim, config.kv_heads * config.head_dim, bias=False)
+        self.wv = nn.Linear(config.dim, config.kv_heads * config.head_dim, bias=False)
+        self.wo = nn.Linear(config.dim, config.dim, bias=False)
+
+    def forward(self, x: Tensor, *, rope: Tensor, attend: Attend) -> Tensor:
+        # The head count is left to the shape, since a tp rank holds only some of the heads.
+        q, k, v = (w(x).unflatten(-1, (-1, self.head_dim)) for w in (self.wq, self.wk, self.wv))
+        return self.wo(attend(rotate(q, rope), rotate(k, rope), v).flatten(2))
+
+
+class FeedForward(nn.Module):
+    """SwiGLU, with Meta's names: w1 is the gate, w3 goes up and w2 down."""
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(config.dim, config.hidden_dim, bias=False)
+        self.w2 = nn.Linear(config.hidden_dim, config.dim, bias=False)
+        self.w3 = nn.Linear(config.dim, config.hidden_dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.w2(F.silu(self.w1(x)) * self.w3(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(config.dim, config.norm_eps)
+        self.attention = Attention(config)
+        self.ffn_norm = nn.RMSNorm(config.dim, config.norm_eps)
+        self.feed_forward = FeedForward(config)
+
+    def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rope=rope, attend=attend)
+        return x + self.feed_forward(self.ffn_norm(x))
+
+
+class OutputHead(nn.Linear):
+    """Logits, or with targets their summed loss. The chunks run inside one call, so FSDP gathers and reduces once."""
+
+    def forward(self, input: Tensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0) -> Tensor:
+        if targets is None:
+            return super().forward(input)
+        return linear_cross_entropy(input, self.weight, targets, grad_scale=grad_scale)
+
+
+class Llama(nn.Module):
+    """A decoder that starts initialised, from torch's random state.
+
+    Under `torch.device("meta")` it takes no memory: shard it, then call `to_empty` and `init_weights`.
+    """
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.config = config
+        device = torch.get_default_device()
+        with torch.device("meta"):  # skips torch's own initialisation, which would be overwritten
+            self.tok_embeddings = nn.Embedding(config.vocab_size, config.dim)
+            self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+            self.norm = nn.RMSNorm(config.dim, config.norm_eps)
+            self.output = OutputHead(config.dim, config.vocab_size, bias=False)
+        self.tie_weights()
+        if device.type != "meta":
+            self.to_empty(device=device).init_weights(int(torch.randint(2**62, (), device="cpu")))
+
+    def tie_weights(self) -> None:
+        """Call this after anything that replaces parameters one module at a time."""
+        if self.config.tie_embeddings:
+            self.output.weight = self.tok_embeddings.weight
+
+    def to_empty(self, *, device: torch.device | str | int | None, recurse: bool = True) -> "Llama":
+        super().to_empty(device=device, recurse=recurse)
+        self.tie_weights()
+        return self
+
+    def init_weights(self, seed: int = 0) -> None:
+        """Fill this rank's shards. A seed gives the same model, bit for bit, on any mesh and device."""
+        with torch.device("cpu"):
+            fill_parameters(self, partial(initial_values, self.config, seed))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        *,
+        document_starts: Tensor | None = None,
+        cache: Sequence[KVCache] | None = None,
+        grad_scale: Tensor | float = 1.0,
+    ) -> Tensor:
+        """The loss summed over targets other than -100, or the logits if there are no targets.
+
+        `tokens` and `targets` are [batch, positions], with `targets[:, i]` the token that follows `tokens[:, i]`.
+        `document_starts`: see `DocumentAttention`. `cache`: a `KVCache` for each layer. `grad_scale`: see
+        `linear_cross_entropy`.
+        """
+        start = cache[0].length if cache else 0
+        rope = rope_table(self.config, torch.arange(start, start + tokens.size(1), device=tokens.device))
+        attend = causal_attention if document_starts is None else DocumentAttention(document_starts, tokens.device)
+        x = self.tok_embeddings(tokens)
+        for i, layer in enumerate(self.layers):
+            x = layer(x, rope, cache[i] if cache else attend)
+        return self.output(self.norm(x), targets, grad_scale)

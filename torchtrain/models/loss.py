@@ -1,0 +1,118 @@
+"""The output projection and cross-entropy, fused, in chunks, so that the full logits never exist.
+
+A chunk's gradient is known as soon as its softmax is, so forward computes the gradients too and backward only scales
+them. That takes the same three matrix products as the plain way, with nothing recomputed.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+IGNORE_INDEX = -100
+
+# Tokens in a chunk: enough for the matrix products to run at full speed, which on a GPU takes thousands.
+CPU_CHUNK_TOKENS = 512
+GPU_CHUNK_TOKENS = 4096
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    grad_scale: Tensor | float = 1.0,
+    group: dist.ProcessGroup | None = None,
+    vocab_start: int = 0,
+) -> Tensor:
+    """`cross_entropy(hidden @ weight.T, targets, reduction="sum")`, in float32. A target beyond the rows gives inf.
+
+    `grad_scale` is what the caller will multiply the loss by before backward. It changes no result, but lets float16
+    gradients be formed at the scale that keeps them in range.
+
+    With a `group`, its ranks hold the same `hidden` and `targets`, and each the rows of `weight` from its own
+    `vocab_start` on. All get the whole loss, and each gets its rows' part of the gradient of `hidden`.
+    """
+    if hidden.shape[:-1] != targets.shape:
+        raise ValueError(f"targets have shape {tuple(targets.shape)}, but tokens {tuple(hidden.shape[:-1])}.")
+    if not torch.is_grad_enabled():  # a Function cannot tell, and would compute gradients for nobody
+        hidden, weight = hidden.detach(), weight.detach()
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _LinearCrossEntropy.apply(
+            hidden.flatten(0, -2).to(weight.dtype), weight, targets.flatten().long(), grad_scale, group, vocab_start
+        )
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        grad_scale: Tensor | float,
+        group: dist.ProcessGroup | None,
+        vocab_start: int,
+    ) -> Tensor:
+        n_tokens, n_rows = hidden.size(0), weight.size(0)
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        size = max(1, min(n_tokens, CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS))
+        logits_buffer = hidden.new_empty(size, n_rows)
+        probs_buffer = logits_buffer.to(wide)  # in float32, the same memory
+        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
+        losses = hidden.new_empty(n_tokens, 1, dtype=wide)
+
+        # Masks and not selection, because a shape that depends on the data makes the host wait for a GPU.
+        targets = targets[:, None]
+        counted = targets != IGNORE_INDEX
+        held = (targets >= vocab_start) & (targets < vocab_start + n_rows)
+        columns = (targets - vocab_start).clamp(0, n_rows - 1)
+        token_scale = counted.to(wide) * grad_scale
+
+        for start in range(0, n_tokens, size):
+            chunk = slice(start, start + size)
+            x, column = hidden[chunk], columns[chunk]
+            logits = torch.mm(x, weight.T, out=logits_buffer[: len(x)])
+            target_logit = logits.gather(1, column).to(wide).where(held[chunk], -torch.inf)
+            top_logit = logits.amax(1, keepdim=True)
+            probs = probs_buffer[: len(x)].copy_(logits)
+            torch.softmax(probs, 1, out=probs)
+            # The top probability is exp(top logit) / sum, which gives the sum with no second pass of exp.
+            log_sum = own_log_sum = top_logit - probs.amax(1, keepdim=True).log()
+            if group is not None:
+                log_sum, target_logit = _combine(own_log_sum, target_logit, group)
+            losses[chunk] = (log_sum - target_logit).where(counted[chunk], 0.0)
+            if grad_hidden is None and grad_weight is None:
+                continue
+
+            # The gradient is softmax - one_hot. The subtraction is in float32, since it cancels for an easy token.
+            share = (own_log_sum - log_sum).exp()
+            at_target = (probs.gather(1, column) * share - held[chunk].to(wide)) * token_scale[chunk]
+            grad_logits = logits.copy_(probs.mul_(share * token_scale[chunk]))
+            grad_logits.scatter_(1, column, at_target.to(logits.dtype))
+            if grad_hidden is not None:
+                torch.mm(grad_logits, weight, out=grad_hidden[chunk])
+            if grad_weight is not None and weight.dtype == wide:
+                grad_weight.addmm_(grad_logits.T, x)
+            elif grad_weight is not None:
+                grad_weight += grad_logits.T @ x
+
+        ctx.grad_scale = grad_scale
+        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype))
+        return losses.sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        factor = grad_loss / ctx.grad_scale
+        return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None, None, None
+
+
+def _combine(log_sum: Tensor, target_logit: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    """Each rank's figures for its rows to those of the whole vocabulary, in one collective."""
+    own = torch.stack((log_sum, target_logit))
+    everyone = own.new_empty(group.size(), *own.shape)
+    dist.all_gather(list(everyone), own, group=group)
+    return everyone[:, 0].logsumexp(0), everyone[:, 1].amax(0)
