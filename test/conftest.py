@@ -22,3 +22,32 @@ def pytest_collection_modifyitems(config, items):
 def _private_cache(tmp_path_factory):
     """Tests, and the processes that they start, leave the user's token cache alone."""
     os.environ["TORCHTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """`ranks(4)(function, *args)` runs a function on four real ranks: over gloo, or over NCCL given "cuda"."""
+    import torch
+    from ranks import Pool
+
+    pools = {}
+
+    def pool(size, device="cpu"):
+        if device == "cuda" and torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} GPUs")
+        if (size, device) not in pools:
+            pools[size, device] = Pool(size, device, tmp_path_factory.mktemp("ranks"))
+        return pools[size, device]
+
+    yield pool
+    for started in pools.values():
+        started.close()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param

@@ -1,0 +1,282 @@
+"""A sharded Llama computes what a plain one with ordinary cross-entropy does."""
+
+import functools
+import gc
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from torchtrain.config.schema import OptimizerSection
+from torchtrain.datasets import MicroBatch
+from torchtrain.models import Llama, LlamaConfig, loss
+from torchtrain.optim import Optimizer
+from torchtrain.parallelisms import ParallelDims, dist_sum, parallelize_llama
+from torchtrain.runtime.prefetch import to_device
+from torchtrain.step import train_step
+
+EVEN = LlamaConfig(dim=64, n_layers=2, n_heads=8, n_kv_heads=4, hidden_dim=96, vocab_size=256)
+ODD = LlamaConfig(dim=56, n_layers=2, n_heads=4, hidden_dim=130, vocab_size=257)
+MESHES = [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4)]
+SEED, STEPS, LR = 7, 3, 1e-3
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: LlamaConfig = EVEN
+    seq_len: int = 16
+    batch: int = 12
+    micro: int = 12
+    documents: bool = False
+    precision: str = "float32"
+    activation_checkpoint: str = "none"
+    compile: str | None = None
+    reshard: bool = True
+
+
+def global_batch(case, step):
+    generator = torch.Generator().manual_seed(step)
+    tokens, targets = torch.randint(case.shape.vocab_size, (2, case.batch, case.seq_len), generator=generator)
+    targets[0, : case.seq_len // 2] = -100  # ranks and micro-batches hold different numbers of targets
+    targets[1] = -100
+    return tokens, targets
+
+
+def cut(case, step):
+    """Where the second document of each row starts."""
+    return 2 + step if case.documents else case.seq_len
+
+
+@functools.cache
+def plain_run(case):
+    """One process, whole logits, torch's own cross-entropy, clipping and AdamW. Each document runs alone."""
+    model = Llama(case.shape)
+    model.init_weights(SEED)
+    named = dict(model.named_parameters())
+    decayed = [name for name in named if "norm" not in name and "embeddings" not in name]
+    groups = [
+        {"params": [named[name] for name in decayed], "weight_decay": 0.1},
+        {"params": [named[name] for name in named if name not in decayed], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95))
+    run = {"weights": {name: p.detach().clone() for name, p in named.items()}, "losses": [], "norms": []}
+    for step in range(STEPS):
+        tokens, targets = global_batch(case, step)
+        logits = torch.cat([model(part) for part in tokens.tensor_split([cut(case, step)], 1) if part.numel()], 1)
+        mean = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        mean.backward()
+        run.setdefault("gradients", {name: p.grad.clone() for name, p in named.items()})
+        run["losses"].append(mean.item())
+        run["norms"].append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return run
+
+
+@functools.cache
+def mesh_of(dp, tp, device):
+    return ParallelDims(dp, tp, dist.get_world_size()).build_mesh(device)
+
+
+def build(case, mesh):
+    with torch.device("meta"):
+        model = Llama(case.shape)
+    parallelize_llama(
+        model,
+        mesh,
+        precision=case.precision,
+        activation_checkpoint=case.activation_checkpoint,
+        compile=bool(case.compile),
+        compile_backend=case.compile,
+        reshard_after_forward=case.reshard,
+    )
+    model.to_empty(device=mesh.device_type).init_weights(SEED)
+    return model, Optimizer(model, OptimizerSection(), max_norm=1.0, scale_loss=case.precision == "float16")
+
+
+def micro_batches(case, step, mesh):
+    dp = mesh["dp"]
+    tokens, targets = global_batch(case, step)
+    padding = (0, 0, 0, -case.batch % dp.size())
+    tokens, targets = (F.pad(x, padding, value=v).chunk(dp.size()) for x, v in ((tokens, 0), (targets, -100)))
+    batches = []
+    for x, y in zip(*(rows[dp.get_local_rank()].split(case.micro) for rows in (tokens, targets)), strict=True):
+        starts = [row * case.seq_len + at for row in range(len(x)) for at in (0, cut(case, step))] + [x.numel()]
+        starts = torch.tensor(starts, dtype=torch.int32).numpy() if case.documents else None
+        batches.append(to_device(MicroBatch(x.numpy(), y.numpy(), starts), torch.device(mesh.device_type)))
+    return batches
+
+
+def sharded_run(case, dp, tp, device):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    loss.CPU_CHUNK_TOKENS = loss.GPU_CHUNK_TOKENS = 29  # several chunks, the last one short
+    mesh = mesh_of(dp, tp, device)
+    model, optimizer = build(case, mesh)
+    run = {"weights": {name: p.full_tensor().detach().cpu().clone() for name, p in model.named_parameters()}}
+    run |= {"losses": [], "norms": []}
+
+    def keep_raw_gradients(*_):
+        scale = optimizer.loss_scale
+        run.setdefault("gradients", {n: (p.grad.full_tensor() / scale).cpu() for n, p in model.named_parameters()})
+
+    optimizer.adam.register_step_pre_hook(keep_raw_gradients)
+    for step in range(STEPS):
+        result = train_step(model, optimizer, micro_batches(case, step, mesh), mesh["dp"], lr=LR)
+        run["losses"].append(dist_sum(result.loss_sum, mesh["dp"]) / dist_sum(result.n_targets, mesh["dp"]))
+        run["norms"].append(result.grad_norm.item())
+    run["own_norm_weights"] = [p.to_local().tolist() for name, p in model.named_parameters() if "norm" in name]
+    run["compiled_graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    run["graph_breaks"] = len(torch._dynamo.utils.counters["graph_break"])
+    return run
+
+
+def check(ranks, case, dp, tp, device, bound=1e-5):
+    runs = ranks(dp * tp, device)(sharded_run, case, dp, tp, device)
+    expected = plain_run(Case(case.shape, case.seq_len, case.batch, documents=case.documents))
+    for rank, run in enumerate(runs):
+        torch.testing.assert_close(run["weights"], expected["weights"], rtol=0, atol=0)
+        assert run["losses"] == pytest.approx(expected["losses"], abs=bound)
+        assert run["norms"] == pytest.approx(expected["norms"], abs=bound)
+        assert run["gradients"].keys() == expected["gradients"].keys()
+        for name, gradient in expected["gradients"].items():
+            # Relative to each parameter's own gradient, since many are themselves smaller than the bound.
+            assert (run["gradients"][name] - gradient).norm() <= bound * gradient.norm(), name
+        assert run["own_norm_weights"] == runs[rank - rank % tp]["own_norm_weights"], "tp peers drifted apart"
+    return runs
+
+
+CASES = {
+    "even": Case(),
+    "odd": Case(ODD, seq_len=13, batch=7),
+    "accumulated": Case(ODD, seq_len=13, batch=7, micro=1),
+    "tied": Case(replace(ODD, tie_embeddings=True), seq_len=13, batch=7, micro=2),
+    "selective": Case(ODD, seq_len=13, batch=7, activation_checkpoint="selective"),
+    "full": Case(ODD, seq_len=13, batch=7, activation_checkpoint="full"),
+    "documents": Case(documents=True, activation_checkpoint="selective"),
+    "kept-gathered": Case(micro=2, reshard=False),
+    "sequence-shorter-than-tp": Case(seq_len=3),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("dp", "tp"), MESHES)
+def test_losses_norms_and_gradients_equal_a_plain_models(ranks, device, dp, tp, case):
+    check(ranks, CASES[case], dp, tp, device)
+
+
+@pytest.mark.parametrize(
+    ("dp", "tp", "mode"), [(2, 1, "selective"), (1, 2, "full"), (2, 2, "selective"), (3, 1, "none"), (1, 4, "none")]
+)
+def test_compiled_blocks_share_one_unbroken_graph_and_change_nothing(ranks, device, dp, tp, mode):
+    case = Case(ODD, seq_len=13, batch=7, activation_checkpoint=mode, compile="aot_eager")
+    for run in check(ranks, case, dp, tp, device):
+        assert (run["compiled_graphs"], run["graph_breaks"]) == (1, 0)
+
+
+@pytest.mark.parametrize("mode", ["none", "selective"])
+def test_compile_with_document_masks(ranks, device, mode):
+    check(ranks, Case(documents=True, activation_checkpoint=mode, compile="aot_eager"), 2, 2, device)
+
+
+@pytest.mark.slow
+def test_inductor_changes_nothing(ranks, device):
+    case = Case(replace(ODD, tie_embeddings=True), 13, 7, activation_checkpoint="selective", compile="inductor")
+    assert all(run["compiled_graphs"] == 1 for run in check(ranks, case, 2, 2, device))
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 3e-2), ("float16", 4e-3)])
+@pytest.mark.parametrize(("dp", "tp", "documents"), [(1, 1, False), (1, 1, True), (2, 2, False)])
+def test_half_precision_follows_float32(ranks, device, dp, tp, documents, precision, bound):
+    case = Case(precision=precision, micro=3, documents=documents)
+    run = check(ranks, case, dp, tp, device, bound)[0]
+    assert run["losses"] != pytest.approx(plain_run(Case(documents=documents))["losses"], abs=2e-6), "ran in float32"
+
+
+def logits_of_a_model_with_weights(state, tokens, device, starts=None):
+    model = Llama(ODD)
+    model.load_state_dict(state)
+    parallelize_llama(model, mesh_of(2, 2, device))
+    with torch.no_grad():
+        return [model(x.to(device), document_starts=starts).cpu() for x in tokens]
+
+
+def test_a_model_with_weights_keeps_them(ranks, device):
+    model, (tokens, _) = Llama(ODD), global_batch(CASES["odd"], 0)
+    for (logits,) in ranks(4, device)(logits_of_a_model_with_weights, model.state_dict(), [tokens], device):
+        torch.testing.assert_close(logits, model(tokens), rtol=0, atol=1e-5)
+
+
+def test_editing_a_masked_document_changes_the_next_by_exactly_nothing(ranks, device):
+    tokens = torch.arange(13)[None]
+    edited = torch.where(tokens < 5, tokens + 100, tokens)
+    starts = torch.tensor([0, 5, 13], dtype=torch.int32)
+    state = Llama(ODD).state_dict()
+    for before, after in ranks(4, device)(logits_of_a_model_with_weights, state, [tokens, edited], device, starts):
+        assert torch.equal(before[:, 5:], after[:, 5:])
+        assert not torch.equal(before[:, :5], after[:, :5])
+
+
+def shares_held(dp, tp):
+    mesh = mesh_of(dp, tp, "cpu")
+    model, optimizer = build(Case(), mesh)
+    positions = []
+    for block in model.layers:
+        block.register_forward_hook(lambda _, __, x: positions.append((x.to_local() if tp > 1 else x).size(1)))
+    train_step(model, optimizer, micro_batches(Case(), 0, mesh), mesh["dp"], lr=LR)
+    moments = [state[key] for state in optimizer.adam.state.values() for key in ("exp_avg", "exp_avg_sq")]
+    return *(
+        sum(x.to_local().untyped_storage().nbytes() for x in xs) for xs in (model.parameters(), moments)
+    ), positions
+
+
+@pytest.mark.parametrize(("dp", "tp"), [(2, 2), (1, 4), (4, 1)])
+def test_a_rank_holds_its_share_of_weights_moments_and_sequence(ranks, dp, tp):
+    whole = 4 * sum(p.numel() for p in Llama(EVEN).parameters())
+    for weights, moments, positions in ranks(4)(shares_held, dp, tp):
+        assert weights == pytest.approx(whole / 4, rel=0.02)  # norms are not split over tp
+        assert moments == pytest.approx(2 * whole / 4, rel=0.02)
+        assert positions == [16 // tp] * 2
+
+
+def live_bytes():
+    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta]
+    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
+
+
+def bytes_at_steps_5_and_50(mode):
+    case, mesh = Case(activation_checkpoint=mode), mesh_of(1, 2, "cpu")
+    model, optimizer = build(case, mesh)
+    gc.collect()
+    gc.disable()
+    try:
+        sizes = []
+        for step in range(1, 51):
+            train_step(model, optimizer, micro_batches(case, step, mesh), mesh["dp"], lr=LR)
+            if step in (5, 50):
+                sizes.append((live_bytes(), torch._C._distributed_c10d._get_work_registry_size()))
+        return sizes
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_recomputation_under_tp_leaks_nothing(ranks, mode):
+    for early, late in ranks(2)(bytes_at_steps_5_and_50, mode):
+        assert late == early
+
+
+def bytes_kept_for_backward(mode):
+    case, mesh = Case(seq_len=64, activation_checkpoint=mode), mesh_of(1, 1, "cpu")
+    model, _ = build(case, mesh)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        total = model(*global_batch(case, 0))
+    total.backward()
+    return sum(event.self_cpu_memory_usage for event in profile.key_averages())
+
+
+def test_each_checkpointing_mode_keeps_less(ranks):
+    none, selective, full = (ranks(1)(bytes_kept_for_backward, mode)[0] for mode in ("none", "selective", "full"))
+    assert full < 0.8 * selective and selective < 0.6 * none

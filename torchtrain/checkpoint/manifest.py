@@ -1,0 +1,106 @@
+"""torchtrain.json: all of a checkpoint that is not a tensor or the tokenizer, and each file's checksum."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchtrain.config import JobConfig, load_config
+from torchtrain.config.flavors import LlamaConfig, RopeScaling
+from torchtrain.errors import TorchtrainError, UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "torchtrain.json"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class DamagedCheckpoint(TorchtrainError):
+    """A file of a checkpoint is missing, or is not as it was written."""
+
+
+@dataclass
+class Progress:
+    """How far a run has come. With the weights and the optimizer's tensors, this is all of its state."""
+
+    run_name: str  # the time of its first start, which names its TensorBoard folder and its metrics
+    step: int = 0
+    samples: int = 0  # sequences consumed, which is the position in the data
+    tokens: int = 0  # targets trained on
+    skipped_in_a_row: int = 0
+    unwritten_row: dict[str, Any] | None = None  # this step's metrics, if a signal cut its validation short
+
+
+@dataclass(frozen=True)
+class Manifest:
+    progress: Progress
+    config: JobConfig
+    shape: LlamaConfig
+    fingerprints: dict[str, str]  # of "tokenizer" and "data"
+    files: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        scaling = self.shape.rope_scaling
+        content = {
+            "format_version": FORMAT_VERSION,
+            "progress": asdict(self.progress),
+            "config": self.config.model_dump(exclude_none=True),
+            "shape": vars(self.shape) | {"rope_scaling": scaling and scaling.model_dump()},
+            "fingerprints": self.fingerprints,
+            "files": self.files,
+        }
+        return json.dumps(content | {"crc32": _crc_of(content)}, indent=1)
+
+
+def read_manifest(checkpoint: Path) -> Manifest:
+    path = checkpoint / MANIFEST
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format_version"])
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{path} is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise DamagedCheckpoint(f"{path} is cut short or garbled") from None
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{checkpoint} has format version {version}, but this torchtrain reads up to version {FORMAT_VERSION}. "
+            "Upgrade torchtrain."
+        )
+    if content.pop("crc32", None) != _crc_of(content):
+        raise DamagedCheckpoint(f"{path} does not match its checksum")
+    shape = content["shape"]
+    shape["rope_scaling"] = shape["rope_scaling"] and RopeScaling(**shape["rope_scaling"])
+    # Through load_config, so that a key which is renamed later is still understood.
+    keys = {f"{section}.{key}": value for section, table in content["config"].items() for key, value in table.items()}
+    return Manifest(
+        Progress(**content["progress"]),
+        load_config(overrides=keys),
+        LlamaConfig(**shape),
+        content["fingerprints"],
+        content["files"],
+    )
+
+
+def describe_file(path: Path) -> dict[str, int]:
+    """What the manifest records of a file."""
+    size = crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return {"bytes": size, "crc32": crc}
+
+
+def verify_files(checkpoint: Path, manifest: Manifest, rank: int = 0, size: int = 1) -> None:
+    """Check this rank's share of the files. PyTorch would load a flipped bit without a word."""
+    for name in sorted(manifest.files)[rank::size]:
+        path, written = checkpoint / name, manifest.files[name]
+        if not path.is_file():
+            raise DamagedCheckpoint(f"{path} is missing")
+        if (length := path.stat().st_size) != written["bytes"]:
+            raise DamagedCheckpoint(f"{path} has {length} bytes, not the {written['bytes']} that were written")
+        if describe_file(path) != written:
+            raise DamagedCheckpoint(f"{path} does not match its checksum")
+
+
+def _crc_of(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

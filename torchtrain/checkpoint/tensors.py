@@ -1,0 +1,44 @@
+"""Sharded tensors to and from a PyTorch distributed checkpoint. Each rank touches only its own shards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from torchtrain.errors import TorchtrainError
+from torchtrain.runtime.peers import Peers
+
+State = dict[str, Any]  # nested dictionaries of tensors
+
+
+def host_copy(state: State) -> State:
+    """A copy in host memory, which training cannot change while it is written."""
+    return {
+        key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else host_copy(value)
+        for key, value in state.items()
+    }
+
+
+def write_tensors(state: State, folder: Path, peers: Peers) -> None:
+    # Copying ahead uses a CUDA stream, which in a new thread would be one of GPU 0's.
+    writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)
+    with _explained(f"write the checkpoint {folder}"):
+        dcp.save(state, storage_writer=writer, process_group=peers.group)
+
+
+def read_tensors(state: State, folder: Path, peers: Peers) -> None:
+    """Fill the tensors of `state`, however they and the checkpoint are sharded."""
+    with _explained(f"read the checkpoint {folder}"):
+        dcp.load(state, checkpoint_id=folder, process_group=peers.group)
+
+
+@contextmanager
+def _explained(task: str) -> Iterator[None]:
+    try:
+        yield
+    except dcp.CheckpointException as error:  # raised on every rank, and not an Exception
+        rank, (cause, _) = min(error.failures.items())
+        raise TorchtrainError(f"rank {rank} cannot {task}: {cause}") from error

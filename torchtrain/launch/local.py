@@ -1,0 +1,90 @@
+"""torchrun on this machine, with signals passed on to the ranks and one line about a rank that was killed."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from torchtrain.config import JobConfig
+from torchtrain.config.degrees import resolve_dp
+from torchtrain.errors import UserError
+from torchtrain.runtime.background import in_background
+from torchtrain.runtime.environment import log_ranks
+from torchtrain.runtime.program import STOP_SIGNALS
+
+
+def count_processes(config: JobConfig, requested: int | None) -> int:
+    """`requested`; else dp x tp where the config fixes both; else the visible GPUs; else two, or tp, on the CPU."""
+    import torch
+
+    from torchtrain.runtime.device import device_type
+
+    dp, tp = config.parallelism.data_parallel_degree, config.parallelism.tensor_parallel_degree
+    count = requested or (dp * tp if dp != -1 else None)
+    if device_type(config.job.device, count or 1) == "cuda":
+        count = count or torch.cuda.device_count()
+    count = count or max(2, tp)
+    resolve_dp(dp, tp, count)
+    if missing := [rank for rank in log_ranks() if not 0 <= rank < count]:
+        raise UserError(f"LOG_RANK names rank {missing[0]}, but the ranks are 0 to {count - 1}.")
+    return count
+
+
+def launch_local(command: Sequence[str], n_processes: int) -> int:
+    """Run a script and its arguments, or `-m` and a module, on each rank. Returns the job's exit status."""
+    # A free port on loopback, which needs no host name that resolves.
+    return torchrun(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={n_processes}"], command)
+
+
+def torchrun(options: Sequence[str], command: Sequence[str]) -> int:
+    """Run torchrun in this process, so that a stop signal lets the ranks take as long as they need to save."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    if "OMP_NUM_THREADS" in os.environ:
+        os.environ["TORCHTRAIN_KEEP_THREADS"] = "1"  # the user's own choice, not torchrun's
+    # Now only for the ranks that are left when one has failed, of which a frozen one would be waited for.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3")
+    for name in ("torch.distributed.elastic", "torch.distributed.run"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)  # the ranks say what went wrong
+    module = ["--module"] if command[0] == "-m" else []
+    arguments = run.parse_args([*options, *module, "--", *command[len(module) :]])
+
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+    for number in (*STOP_SIGNALS, *hang_up):
+        signal.signal(number, _pass_on)
+    # Off the main thread torchrun sets no handlers of its own, which would kill the ranks 30 s after a signal.
+    outcome = in_background(lambda: run.run(arguments))
+    while not outcome.done():
+        with suppress(TimeoutError):  # a signal that another thread caught is handled only when this one wakes
+            outcome.exception(timeout=0.2)
+    try:
+        outcome.result()
+    except ChildFailedError as error:
+        return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
+    return 0
+
+
+def _pass_on(number: int, _: Any) -> None:
+    ranks = psutil.Process().children()
+    if not ranks:
+        raise SystemExit(128 + number)
+    for rank in ranks:
+        with suppress(psutil.NoSuchProcess):
+            rank.send_signal(signal.SIGTERM)
+
+
+def _status(exit_codes: dict[int, int]) -> int:
+    """The status of the likeliest cause. A rank that a signal killed could not say so itself."""
+    exited = [code for code in exit_codes.values() if code > 0]
+    for rank, code in sorted(exit_codes.items()):
+        if code < 0 and (code != -signal.SIGTERM or not exited):
+            hint = " If nobody sent that, the machine ran out of memory." if code == -signal.SIGKILL else ""
+            print(f"error: rank {rank} was killed by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
+            return max(exited, default=128 - code)
+    return max(exited, default=1)

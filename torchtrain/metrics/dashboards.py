@@ -1,0 +1,56 @@
+"""TensorBoard and Weights & Biases. A resumed run continues its curve in both."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torchtrain.errors import UserError, import_extra
+from torchtrain.metrics.meter import Row
+
+_TAGS = {"loss": "loss_metrics/global_avg_loss", "max_loss": "loss_metrics/global_max_loss"}
+
+
+def _by_tag(row: Row) -> dict[str, float]:
+    return {_TAGS.get(key, key): value for key, value in row.items() if key != "step"}
+
+
+class TensorBoardOutput:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # purge_step hides what a killed job logged after its last checkpoint.
+        self.writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)
+
+    def write(self, row: Row) -> None:
+        for tag, value in _by_tag(row).items():
+            self.writer.add_scalar(tag, value, row["step"])
+
+    def flush(self) -> None:
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class WandbOutput:
+    def __init__(self, folder: Path, run_name: str, first_step: int, config: dict[str, Any]) -> None:
+        wandb = import_extra("wandb", "wandb", "metrics.enable_wandb")
+        try:
+            self.run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "torchtrain"),
+                id=os.environ.get("WANDB_RUN_ID", run_name),
+                resume="allow" if first_step > 1 else None,
+                dir=os.environ.get("WANDB_DIR", folder),
+                config=config,
+            )
+        except wandb.Error as error:
+            raise UserError(f"metrics.enable_wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+
+    def write(self, row: Row) -> None:
+        self.run.log(_by_tag(row), step=row["step"])
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.run.finish()

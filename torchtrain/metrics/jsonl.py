@@ -1,0 +1,55 @@
+"""metrics.jsonl, in which each step of a run stands once however often the run was restarted."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+from torchtrain.checkpoint.store import replace_text, unused_path
+from torchtrain.metrics.meter import Row
+
+
+class JsonlOutput:
+    def __init__(self, folder: Path, run_name: str, first_step: int, keep_later: bool) -> None:
+        """Go on at `first_step`. Rows from there on are dropped, or with `keep_later` left in a copy of the file."""
+        self.run_name, path = run_name, folder / "metrics.jsonl"
+        rows = _read(path)
+        if path.exists() and path.stat().st_size and not (rows and rows[0].get("run") == run_name):
+            other = rows[0].get("run", "earlier") if rows else "earlier"
+            path.rename(unused_path(folder / f"metrics.{other}.jsonl"))
+        if (ours := folder / f"metrics.{run_name}.jsonl").exists():  # a run without checkpoints came in between
+            ours.replace(path)
+        rows = _read(path)
+        if keep_later and rows:
+            replace_text(unused_path(folder / f"metrics.{run_name}.abandoned.jsonl"), _lines(rows))
+        replace_text(path, _lines([row for row in rows if row["step"] < first_step]))
+        self.path = path
+
+    def write(self, row: Row) -> None:
+        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}  # JSON has no NaN
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(_lines([finite | {"run": self.run_name}]))
+
+    def flush(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def close(self) -> None:
+        pass
+
+
+def _lines(rows: list[Row]) -> str:
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+
+def _read(path: Path) -> list[Row]:
+    """The whole rows. A kill can leave half of one at the end."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and "step" in row:
+            rows.append(row)
+    return rows

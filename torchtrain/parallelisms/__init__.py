@@ -1,0 +1,20 @@
+"""The (dp, tp) mesh, and what puts a model on it."""
+
+from torchtrain.parallelisms.activation_checkpoint import apply_activation_checkpointing
+from torchtrain.parallelisms.fsdp import apply_fsdp
+from torchtrain.parallelisms.llama import parallelize_llama
+from torchtrain.parallelisms.mesh import ParallelDims
+from torchtrain.parallelisms.reductions import clip_grad_norm_, dist_max, dist_mean, dist_sum
+from torchtrain.parallelisms.tensor_parallel import apply_tensor_parallel
+
+__all__ = [
+    "ParallelDims",
+    "apply_activation_checkpointing",
+    "apply_fsdp",
+    "apply_tensor_parallel",
+    "clip_grad_norm_",
+    "dist_max",
+    "dist_mean",
+    "dist_sum",
+    "parallelize_llama",
+]

@@ -1,0 +1,44 @@
+"""Sharding of weights, gradients and optimizer state over the dp axis."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from torchtrain.config.schema import Precision
+from torchtrain.parallelisms.mesh import axis
+from torchtrain.runtime.device import compute_dtype
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def apply_fsdp(
+    model: M,
+    mesh: DeviceMesh,
+    blocks: Iterable[nn.Module],
+    *,
+    precision: Precision = "float32",
+    reshard_after_forward: bool = True,
+    cast_inputs: bool = True,
+) -> M:
+    """Shard `model` over the dp axis, after any tensor parallelism. Gradients are averaged over dp, in float32.
+
+    Each of `blocks`, given in the order that they run, is gathered on its own, and the rest of the model as one.
+    `cast_inputs` turns their floating-point arguments into `precision`.
+    """
+    dp = axis(mesh, "dp")
+    policy = MixedPrecisionPolicy(
+        param_dtype=compute_dtype(precision, mesh.device_type),
+        reduce_dtype=torch.float32,
+        cast_forward_inputs=cast_inputs,
+    )
+    blocks = list(blocks)
+    for block in blocks:
+        # Backward needs the last block again at once.
+        reshard = reshard_after_forward and dp.size() > 1 and block is not blocks[-1]
+        fully_shard(block, mesh=dp, mp_policy=policy, reshard_after_forward=reshard)
+    fully_shard(model, mesh=dp, mp_policy=policy, reshard_after_forward=False)
+    return model

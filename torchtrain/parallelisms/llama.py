@@ -1,0 +1,70 @@
+"""Llama on the mesh."""
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+)
+
+from torchtrain.config.schema import ActivationCheckpoint, Precision
+from torchtrain.models import Llama
+from torchtrain.parallelisms.activation_checkpoint import apply_activation_checkpointing
+from torchtrain.parallelisms.fsdp import apply_fsdp
+from torchtrain.parallelisms.tensor_parallel import VocabParallelHead, apply_tensor_parallel
+
+
+def llama_tp_plan() -> dict[str, ParallelStyle]:
+    """Between the matrix products, activations are [batch, sequence / tp, dim].
+
+    They stay DTensors, which know their whole shape. With plain tensors uneven sizes fail, and torch.compile silently
+    drops the embedding's gradient.
+    """
+    gather_sequence = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
+    scatter_sequence = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
+    return {
+        "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False),
+        "layers.*.attention_norm": SequenceParallel(),
+        "layers.*.attention": gather_sequence,
+        "layers.*.attention.w[qkv]": ColwiseParallel(),
+        "layers.*.attention.wo": scatter_sequence,
+        "layers.*.ffn_norm": SequenceParallel(),
+        "layers.*.feed_forward": gather_sequence,
+        "layers.*.feed_forward.w[13]": ColwiseParallel(use_local_output=False),
+        "layers.*.feed_forward.w2": scatter_sequence,
+        "norm": SequenceParallel(),
+        "output": VocabParallelHead(),
+    }
+
+
+def parallelize_llama(
+    model: Llama,
+    mesh: DeviceMesh,
+    *,
+    precision: Precision = "float32",
+    activation_checkpoint: ActivationCheckpoint = "none",
+    compile: bool = False,
+    compile_backend: str = "inductor",
+    reshard_after_forward: bool = True,
+) -> Llama:
+    """Shard a Llama over a (dp, tp) mesh, in place. Gradients are averaged over dp.
+
+    A model with weights keeps them. One on the meta device stays there, for `to_empty` and then `init_weights`.
+    """
+    model.config.check_tensor_parallel_degree(mesh["tp"].size())
+    apply_tensor_parallel(model, mesh, llama_tp_plan())
+    model.tie_weights()  # tensor parallelism made two parameters of one, and FSDP must see one
+    apply_activation_checkpointing(model.layers, activation_checkpoint)
+    if compile:
+        for block in model.layers:  # the blocks are alike, so they share one compilation
+            block.forward = torch.compile(block.forward, backend=compile_backend)
+    # On its own, the head's gradient is reduced while the blocks compute theirs. A tied one stays with the embedding.
+    blocks = [*model.layers] if model.config.tie_embeddings else [*model.layers, model.output]
+    # The RoPE table and the loss scale must stay float32.
+    return apply_fsdp(
+        model, mesh, blocks, precision=precision, reshard_after_forward=reshard_after_forward, cast_inputs=False
+    )

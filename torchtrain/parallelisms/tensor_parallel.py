@@ -1,0 +1,66 @@
+"""Tensor and sequence parallelism over the tp axis."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatch
+from functools import partial
+from typing import TypeVar
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+
+from torchtrain.models import linear_cross_entropy
+from torchtrain.parallelisms.mesh import axis
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def apply_tensor_parallel(model: M, mesh: DeviceMesh, plan: Mapping[str, ParallelStyle]) -> M:
+    """Shard `model` over the tp axis by a table from module names, where `*` is a wildcard, to torch's styles.
+
+    An axis of size 1 leaves the model as it is. A name that matches no module is an error.
+    """
+    names = [name.split(".") for name, _ in model.named_modules(remove_duplicate=False)]
+    for pattern in plan:
+        parts = pattern.split(".")
+        if not any(len(name) == len(parts) and all(map(fnmatch, name, parts)) for name in names):
+            raise ValueError(f"the tensor-parallel table names {pattern!r}, but the model has no such module.")
+    tp = axis(mesh, "tp")
+    if tp.size() > 1:
+        parallelize_module(model, tp, dict(plan))
+    return model
+
+
+class VocabParallelHead(ParallelStyle):
+    """Splits an `OutputHead` by vocabulary. Its input is sharded by sequence; its loss or logits are whole."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        assert isinstance(module, nn.Linear)
+        n_rows, tp = module.out_features, device_mesh.size()
+        rows_a_rank = -(-n_rows // tp)
+        if rows_a_rank * (tp - 1) >= n_rows:
+            raise ValueError(f"a vocabulary of {n_rows} is too small to give each of {tp} tp ranks a part.")
+        weight = distribute_tensor(module.weight, device_mesh, [Shard(0)])
+        module.weight = nn.Parameter(weight, requires_grad=module.weight.requires_grad)
+        module.forward = partial(_head_forward, module, rows_a_rank * device_mesh.get_local_rank())  # type: ignore[method-assign]
+        return module
+
+
+def _head_forward(
+    head: nn.Linear, vocab_start: int, x: DTensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0
+) -> Tensor:
+    x = x.redistribute(placements=[Replicate()])
+    weight = head.weight
+    assert isinstance(weight, DTensor)
+    if targets is None:
+        return F.linear(x, weight).full_tensor()  # type: ignore[attr-defined]
+    return linear_cross_entropy(
+        x.to_local(grad_placements=[Partial()]),  # each rank's rows give only a part of the gradient
+        weight.to_local(),
+        targets,
+        grad_scale=grad_scale,
+        group=x.device_mesh.get_group(),
+        vocab_start=vocab_start,
+    )

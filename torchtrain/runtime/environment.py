@@ -1,0 +1,39 @@
+"""What a launcher tells a process. No torch is needed to read it."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from torchtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place in the job, and on its machine."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        if not launched():
+            return cls()
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), local_rank, local_size)
+
+
+def launched() -> bool:
+    """Whether torchrun, or something with its interface, started this process."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def log_ranks() -> list[int]:
+    """The ranks that print their log, from LOG_RANK."""
+    text = os.environ.get("LOG_RANK") or "0"
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise UserError(f"LOG_RANK={text} should be ranks with commas between them, such as 0,1.") from None

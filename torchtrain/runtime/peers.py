@@ -1,0 +1,103 @@
+"""The job's process groups, and agreement among ranks that never waits for a GPU."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from torchtrain.errors import TorchtrainError
+from torchtrain.runtime.environment import Ranks
+
+T = TypeVar("T")
+
+_TIME_TO_START = timedelta(minutes=10)  # on a cold shared disk, ranks finish importing torch minutes apart
+_PATIENCE = timedelta(days=7)
+
+
+class Peers:
+    """All ranks, over a gloo group of their own. A thread that talks to other ranks needs its own instance."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self.group = dist.new_group(backend="gloo", timeout=max(timeout, _TIME_TO_START))
+        self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
+        self.group.set_timeout(timeout)
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has it set."""
+        if self.size == 1:
+            return list(flags)
+        votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group=self.group)
+        return [bool(vote) for vote in votes.numpy()]
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def from_first(self, value: T) -> T:
+        """Rank 0's value."""
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.group)
+        return box[0]
+
+    @contextmanager
+    def together(self, task: str, *, patient: bool = False) -> Iterator[None]:
+        """Wait for all ranks to finish a block that has no collective. If one cannot `task`, all raise its error.
+
+        `patient` lifts the timeout, for work that may take one rank hours longer than another.
+        """
+        failure: TorchtrainError | None = None
+        try:
+            yield
+        except TorchtrainError as error:
+            failure = error
+        except OSError as error:
+            failure = TorchtrainError(f"rank {self.rank} cannot {task}: {error}")
+        if patient:
+            self.group.set_timeout(_PATIENCE)
+        (failed,) = self.any(failure is not None)
+        if patient:
+            self.group.set_timeout(self.timeout)
+        if failed:
+            raise next(error for error in self.gather(failure) if error is not None)
+
+    def limit_waits(self, mesh: DeviceMesh) -> None:
+        """Give the mesh the job's timeout. Its groups ignore the one that `init_process_group` got."""
+        for group in (*mesh.get_all_groups(), dist.group.WORLD):
+            assert group is not None
+            group.set_timeout(self.timeout)
+
+
+@contextmanager
+def join_job(device: torch.device, ranks: Ranks, timeout_seconds: float) -> Iterator[Peers]:
+    """Connect to the other ranks, unless the calling program has done so."""
+    timeout = timedelta(seconds=timeout_seconds)
+    ours = not dist.is_initialized()
+    if ours:
+        if ranks.size == ranks.local_size:  # loopback works whatever the host name resolves to
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.HashStore() if ranks.size == 1 else None,
+            rank=ranks.rank,
+            world_size=ranks.size,
+            timeout=max(timeout, _TIME_TO_START),
+            device_id=device if device.type == "cuda" else None,
+        )
+    orderly = ranks.size == 1  # after a failure the other ranks may be gone, and shutting down would wait for them
+    try:
+        peers = Peers(timeout)
+        yield peers
+        peers.any(False)  # nobody hangs up while another still reads
+        orderly = True
+    finally:
+        if ours and orderly:
+            dist.destroy_process_group()

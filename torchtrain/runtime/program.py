@@ -1,0 +1,70 @@
+"""How a torchtrain process ends: one message for a known error, a traceback for a crash, and no orphans."""
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from torchtrain.errors import TorchtrainError
+from torchtrain.runtime.environment import Ranks
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_SECONDS_FOR_FIRST_RANK = 10
+
+
+@contextmanager
+def program() -> Iterator[None]:
+    """Wrap the whole of a script or command in this."""
+    ranks = Ranks.from_environment()
+    with suppress(ValueError, OSError):  # stderr may not be a real file
+        faulthandler.enable()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_die_with_launcher, args=(os.getppid(),), daemon=True).start()
+    try:
+        yield
+    except TorchtrainError as error:
+        if ranks.local_rank > 0:
+            # The first rank most likely has the same to say, and the launcher ends this one once it has.
+            time.sleep(_SECONDS_FOR_FIRST_RANK)
+        _leave(f"error: {error}", error.exit_status, ranks)
+    except KeyboardInterrupt:
+        _leave("interrupted" if ranks.local_rank == 0 else "", 128 + signal.SIGINT, ranks)
+    except Exception as error:
+        if ranks.size == 1:
+            raise
+        if _is_lost_peer(error):
+            reason = str(error).strip().splitlines()[0]
+            message = f"error: rank {ranks.rank} lost a rank that died, or froze for job.timeout_seconds: {reason}"
+            _leave(message, 1, ranks)
+        _leave(f"rank {ranks.rank} crashed:\n{traceback.format_exc()}", 1, ranks)
+    if ranks.size > 1:
+        for number in STOP_SIGNALS:  # the work is done and saved, and a late signal should not make it look failed
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    """gloo raises plain RuntimeErrors, which only their text tells from others."""
+    return isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+
+
+def _leave(message: str, status: int, ranks: Ranks) -> NoReturn:
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.write(message and f"{message}\n")
+        sys.stderr.flush()
+    if ranks.size > 1:
+        os._exit(status)  # an orderly exit would wait for threads that wait for other ranks
+    raise SystemExit(status)
+
+
+def _die_with_launcher(launcher: int) -> None:
+    """torchrun's workers outlive a `kill -9` of it, and would keep their GPUs and the dump folder's lock."""
+    while os.getppid() == launcher:
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGKILL)
