@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -45,29 +45,27 @@ class _Batch:
     bytes_read: int = 0
 
 
-def tokenise(
-    source: Source, parts: Sequence[Part], tokenizer: Tokenizer, root: Path, rank: int, size: int
-) -> list[Built]:
+def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, root: Path, rank: int, size: int) -> Built:
+    """The source's shards in order, and what was left out of them."""
     keys = [key_of(part.content, source.recipe, tokenizer.fingerprint, SHARD_CHARS) for part in parts]
     folders = [root / "tokens" / key for key in keys]
     built = {i: done for i, folder in enumerate(folders) if (done := _open(folder))}
-    if missing := [i for i in staggered(range(len(parts)), rank, size) if i not in built]:
-        total, finished = sum(parts[i].size for i in missing), 0
+    missing = [i for i in staggered(range(len(parts)), rank, size) if i not in built]
+    if total := sum(parts[i].size for i in missing):
         logger.info("Tokenising %s (%s MB) into %s", source.name, f"{total / 1e6:,.1f}", root)
-        with Progress(f"Tokenising {source.name}", total, rank) as progress:
-            # First the parts that nobody has begun, then a hand with the others.
-            for helping, i in [(helping, i) for helping in (False, True) for i in missing]:
-                if i not in built:
-                    with claim(folders[i] / "part", wait=False) as is_first:
-                        if is_first or helping:
-                            while not (done := _open(folders[i])):
-                                reader, start = Reader(source.options), finished
-                                _build(
-                                    folders[i], parts[i], reader, tokenizer, lambda n, s=start: progress.move_to(s + n)
-                                )
-                            built[i], finished = done, finished + parts[i].size
-                            progress.move_to(finished)
-    return [built[i] for i in range(len(parts))]
+    with Progress(f"Tokenising {source.name}", total, rank) as progress:
+        # First the parts that nobody has begun, then a hand with the others.
+        for helping, i in product((False, True), missing):
+            if i in built:
+                continue
+            with claim(folders[i] / "part", wait=False) as is_first:
+                if is_first or helping:
+                    while not (done := _open(folders[i])):
+                        _build(folders[i], parts[i], Reader(source.options), tokenizer, progress.reach)
+                    built[i] = done
+                    progress.advance(parts[i].size)
+    in_order = [built[i] for i in range(len(parts))]
+    return [shard for shards, _ in in_order for shard in shards], sum((tally for _, tally in in_order), Tally())
 
 
 def _open(folder: Path) -> Built | None:
@@ -79,7 +77,8 @@ def _open(folder: Path) -> Built | None:
 
 def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, report: Callable[[float], None]) -> None:
     """One pass over a part. It leaves a shard unmade only if the process that was making it failed."""
-    paths, before = [], 0
+    paths: list[Path] = []
+    before = 0
     with closing(_read_ahead(_batches(part, reader, tokenizer))) as batches:
         for batch in batches:
             paths.append(path := folder / f"{len(paths)}.shard")

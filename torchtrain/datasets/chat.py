@@ -41,8 +41,9 @@ class ChatFormat:
         text = self._render([self._mark(turn) for turn in turns], prompt)
         parts = self._marks.split(text.removesuffix(" ") if prompt else text)
         segments: list[Segment] = []
-        inside = ending = continues = False
+        inside = ending = ended = continues = False
         carried = ""
+        # `inside` a response; `ending`: just after one; `ended`: a special token has closed the latest.
         for text, mark in zip(parts[::2], [*parts[1::2], ""], strict=True):
             special = self._tokenizer.specials.get(mark, self._tokenizer.specials.get(mark.strip()))
             ending = ending and special is not None and not text.strip()
@@ -56,17 +57,16 @@ class ChatFormat:
             if special is not None:
                 segments.append(Segment(special, is_target, False, not segments))
                 continues = not self._tokenizer.prefix_after_special
+            ended = ending or (ended and mark != _CLOSE)
             inside, ending = mark.endswith(_OPEN) or (inside and mark != _CLOSE), mark == _CLOSE
-        last_target = next((segment for segment in reversed(segments) if segment.is_target), None)
-        if last_target is None and not prompt:
+        if not prompt and not any(segment.is_target for segment in segments):
             raise BadRecord("the tokenizer's chat template leaves out the responses", "Change tokenizer.path")
-        has_end = any(isinstance(segment.content, int) and segment.is_target for segment in segments[-2:])
-        if not prompt and not has_end and self._tokenizer.eos_id is not None and turns[-1]["role"] == "assistant":
-            segments.append(Segment(self._tokenizer.eos_id))
+        if not prompt and not ended and self._tokenizer.eos_id is not None and turns[-1]["role"] == "assistant":
+            segments.append(Segment(self._tokenizer.eos_id))  # or the model would never learn to stop
         return segments
 
     def _mark(self, turn: Mapping[str, str]) -> dict[str, str]:
-        content = self._names.sub(lambda match: _BREAK.join(match[0]), turn["content"])
+        content = self._names.sub(lambda match: _BREAK.join(match[0]) + _BREAK, turn["content"])
         if turn["role"] == "assistant":
             content = _OPEN + (content.strip() if self._trims else content) + _CLOSE
         return {"role": turn["role"], "content": content}

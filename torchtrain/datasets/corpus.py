@@ -4,16 +4,18 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torchtrain.config.data import DataSection, TokenizerSection, ValidationSection
 from torchtrain.datasets.build import tokenise
-from torchtrain.datasets.cache import cache_root, key_of, staggered
+from torchtrain.datasets.cache import cache_root, key_of
 from torchtrain.datasets.parts import Part, find_parts
 from torchtrain.datasets.reader import Tally
 from torchtrain.datasets.samples import Samples, Stream
+from torchtrain.datasets.shards import Shard
 from torchtrain.datasets.sources import Source, find_sources
-from torchtrain.datasets.token_arrays import open_token_array
+from torchtrain.datasets.token_arrays import open_token_arrays
 from torchtrain.datasets.tokenizer import Tokenizer
 from torchtrain.datasets.tokenizer_files import load_tokenizer
 from torchtrain.datasets.tokenizer_training import trained_tokenizer
@@ -60,18 +62,16 @@ def prepare_corpus(
         if not (held_out := [stream for stream in held_out if stream.has_targets()]):
             raise UserError(f"validation.fraction = {validation.fraction} holds out no targets. Raise it.")
     for stream in streams:
-        if len(stream) <= seq_len or not stream.has_targets():
-            after = f" after validation.fraction = {validation.fraction}" if validation.fraction else ""
-            lack = f"{len(stream):,} tokens{after}, less than one sequence of {seq_len:,} and a target"
-            mend = f"{lack}. Lower training.seq_len" if len(stream) <= seq_len else f"no targets{after}. Lower it"
-            raise UserError(f"{stream.name} has {mend}, or add data.")
-    return Corpus(
-        coder,
-        Samples(streams, coder, seq_len=seq_len, shuffle=data.shuffle, mask_documents=data.mask_documents),
-        Samples(held_out, coder, seq_len=seq_len, shuffle=False, mask_documents=data.mask_documents)
-        if held_out
-        else None,
-    )
+        after = f" after validation.fraction = {validation.fraction}" if validation.fraction else ""
+        if len(stream) <= seq_len:
+            raise UserError(
+                f"{stream.name} has {len(stream):,} tokens{after}, less than one sequence of {seq_len:,} and a last "
+                "target. Lower training.seq_len, or add data."
+            )
+        if not stream.has_targets():
+            raise UserError(f"{stream.name} has no targets left{after}. Lower it.")
+    samples = partial(Samples, tokenizer=coder, seq_len=seq_len, mask_documents=data.mask_documents)
+    return Corpus(coder, samples(streams, shuffle=data.shuffle), samples(held_out, shuffle=False) if held_out else None)
 
 
 def prepare_evaluation(
@@ -96,34 +96,14 @@ def _cache(data: DataSection) -> Iterator[Path]:
 
 
 def _stream(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, root: Path, rank: int, size: int) -> Stream:
+    shards: Sequence[Shard]
     if source.holds_tokens:
-        arrays = {
-            i: open_token_array(parts[i].files[0], parts[i].content, source.options.token_dtype, tokenizer, root)
-            for i in staggered(range(len(parts)), rank, size)
-        }
-        stream = Stream.of(source.name, source.weight, [arrays[i] for i in sorted(arrays) if arrays[i].n_tokens])
-        tallies: list[Tally] = []
+        shards, left_out = open_token_arrays(source, parts, tokenizer, root, rank, size), Tally()
     else:
-        built = tokenise(source, parts, tokenizer, root, rank, size)
-        stream = Stream.of(source.name, source.weight, [shard for each, _ in built for shard in each if shard.n_tokens])
-        tallies = [tally for _, tally in built]
-    notes = []
-    if empty := sum(tally.empty for tally in tallies):
-        notes.append(f"left out {_count(empty, 'record')} with no text or no response")
-    if bad := sum(tally.bad for tally in tallies):
-        notes.append(f"skipped {_count(bad, 'bad record')}")
-    if cut_short := sum(tally.cut_short for tally in tallies):
-        notes.append(f"skipped all or the rest of {_count(cut_short, 'file')}")
-    first = next((f". The first: {tally.first_bad}" for tally in tallies if tally.first_bad), "")
+        shards, left_out = tokenise(source, parts, tokenizer, root, rank, size)
+    stream = Stream.of(source.name, source.weight, [shard for shard in shards if shard.n_tokens])
     if not stream.has_targets():
-        prompts = " If its records are prompts without responses, set data.train_on_prompts = true." if empty else ""
-        raise UserError(
-            f"{source.name} has no targets to learn from: {', '.join(notes) or 'it is empty'}{first}.{prompts}"
-        )
-    if notes:
-        logger.warning("%s: %s%s.", source.name, ", ".join(notes), first)
+        raise UserError(f"{source.name} has no targets to learn from: {str(left_out) or 'it is empty'}.")
+    if left_out != Tally():
+        logger.warning("%s: %s.", source.name, left_out)
     return stream
-
-
-def _count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"

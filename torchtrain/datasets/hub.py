@@ -43,8 +43,11 @@ def download_tokenizer(name: str, models: Sequence[str], settings: Sequence[str]
         try:
             return client.hf_hub_download(repo, file, revision=revision, subfolder=folder)
         except client.errors.EntryNotFoundError as error:
-            # Offline, a setting that is not in the cache is one that the repository lacked.
-            if isinstance(error, client.errors.LocalEntryNotFoundError) and file == models[-1]:
+            # A failed connection must not pass for a file that is not there, or a chat template would go missing.
+            unasked = isinstance(error, client.errors.LocalEntryNotFoundError) and not client.constants.HF_HUB_OFFLINE
+            if unasked and not client.try_to_load_from_cache(
+                repo, f"{folder}/{file}" if folder else file, revision=revision
+            ):
                 raise
             return None
 
@@ -55,7 +58,7 @@ def download_tokenizer(name: str, models: Sequence[str], settings: Sequence[str]
     except Exception as error:  # the client's errors have no base in common with those of its HTTP library
         raise _failed("tokenizer.path", name, error) from None
     if model is None:
-        raise UserError(f"tokenizer.path = {name!r}: the repository has no {' or '.join(models[:2])}.")
+        raise UserError(f"tokenizer.path = {name!r}: the repository, or offline its cached copy, has no {models[0]}.")
     return Path(model)
 
 

@@ -13,7 +13,8 @@ LOG_EVERY_SECONDS = 15.0
 
 class Progress:
     def __init__(self, title: str, total: int, rank: int) -> None:
-        self._title, self._total, self._done = title, max(total, 1), 0.0
+        self._title, self._total = title, max(total, 1)
+        self._finished = self._done = 0.0
         self._started = self._logged = time.monotonic()
         self._has_bar = rank == 0 and sys.stderr is not None and sys.stderr.isatty()
         self._bar: Any = None
@@ -26,11 +27,13 @@ class Progress:
             self._bar.close()
 
     def advance(self, n_bytes: float) -> None:
-        self.move_to(self._done + n_bytes)
+        """Count a finished piece of work."""
+        self._finished += n_bytes
+        self.reach(0)
 
-    def move_to(self, n_bytes: float) -> None:
-        """Never backwards, though a part may be read twice."""
-        self._done = min(max(self._done, n_bytes), self._total)
+    def reach(self, n_bytes: float) -> None:
+        """Say how far the current piece has come. The bar never goes back, though a piece may be read twice."""
+        self._done = min(max(self._done, self._finished + n_bytes), self._total)
         now = time.monotonic()
         if self._has_bar and now - self._started >= BAR_AFTER_SECONDS:
             if self._bar is None:

@@ -3,8 +3,8 @@
 import csv
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain, islice
-from typing import IO, Any
+from itertools import islice
+from typing import IO, Any, NamedTuple
 
 from torchtrain.datasets.records import Layout, plain
 from torchtrain.datasets.streams import MAX_RECORD_CHARS, BadRecord, numbered_lines, too_long
@@ -16,19 +16,25 @@ _TITLE_LINES = 30
 Line = tuple[int, str | BadRecord]
 
 
+class _Header(NamedTuple):
+    number: int
+    cells: list[str]
+    delimiter: str
+    is_padded: bool  # as in `id, text`
+
+
 def read_csv(text: IO[str], layout: Layout) -> Iterator[tuple[int, Any]]:
     """Each row as a dictionary, or a BadRecord, with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = numbered_lines(text)
-    head = list(islice(lines, _TITLE_LINES))
-    if not any(isinstance(line, BadRecord) or line.strip() for _, line in head) and len(head) < _TITLE_LINES:
+    if not (header := _find_header(lines, layout)):
         return
-    number, delimiter, header = _find_header(head, layout)
-    names = [name.strip() for name in header]
+    names = [name.strip() for name in header.cells]
     if twice := [name for name in layout.columns(names) if names.count(name) > 1]:
-        raise BadRecord(f"two columns are named {twice[0]!r}", "Rename one", line=number)
+        raise BadRecord(f"two columns are named {twice[0]!r}", "Rename one", line=header.number)
     named = max(i for i, name in enumerate(names) if name) + 1
-    for number, cells in _rows(chain(head[number:], lines), delimiter):  # noqa: B020
+    delimiter = header.delimiter
+    for number, cells in _rows(lines, delimiter, header.is_padded):
         if isinstance(cells, BadRecord):
             yield number, cells
         elif not any(map(str.strip, cells)) or (len(names) > 1 and list(map(plain, cells)) == list(map(plain, names))):
@@ -40,23 +46,28 @@ def read_csv(text: IO[str], layout: Layout) -> Iterator[tuple[int, Any]]:
             yield number, dict(zip(names, cells, strict=False))
 
 
-def _find_header(head: list[Line], layout: Layout) -> tuple[int, str, list[str]]:
-    """The first line that names the fields to read, under whichever delimiter makes it do so."""
-    widest: tuple[int, list[str]] = (1, [])
-    for number, line in head:
+def _find_header(lines: Iterator[Line], layout: Layout) -> _Header | None:
+    """The first line that names the fields to read, under any delimiter. None for an empty file."""
+    likeliest: tuple[list[str], int] = ([], 1)
+    filled = ((number, line) for number, line in lines if isinstance(line, BadRecord) or line.strip())
+    for number, line in islice(filled, _TITLE_LINES):
         if isinstance(line, BadRecord):
             raise line
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if layout.recognise(cells):
+                is_padded = line.count(f"{delimiter} ") == len(cells) - 1 > 0 and cells == list(map(str.strip, cells))
                 # With one column nothing tells the delimiter, and a spreadsheet quotes only its own.
-                return number, delimiter if len(cells) > 1 else _NO_DELIMITER, cells
-            if len(filled := [cell for cell in cells if cell.strip()]) > len(widest[1]) and len(widest[1]) < 2:
-                widest = number, filled
-    raise layout.no_field(widest[1], widest[0])
+                return _Header(number, cells, delimiter if len(cells) > 1 else _NO_DELIMITER, is_padded)
+            # For the message: the first line with several cells, which a title is not.
+            if len(likeliest[0]) < min(2, len(names := [cell for cell in cells if cell.strip()])):
+                likeliest = names, number
+    if likeliest[0]:
+        raise layout.no_field(*likeliest)
+    return None
 
 
-def _rows(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[str] | BadRecord]]:
+def _rows(lines: Iterator[Line], delimiter: str, padded: bool) -> Iterator[tuple[int, list[str] | BadRecord]]:
     again: deque[Line] = deque()
     taken: list[Line] = []
 
@@ -71,7 +82,7 @@ def _rows(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[str
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=False):
+            for cells in csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=padded):
                 yield taken[0][0], cells
                 taken.clear()
             return

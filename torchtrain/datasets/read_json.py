@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
-from torchtrain.datasets.streams import MAX_RECORD_CHARS, UNDECODABLE, BadRecord, check_text, numbered_lines, too_long
+from torchtrain.datasets.streams import MAX_RECORD_CHARS, UNDECODABLE, BadRecord, numbered_lines, too_long, undecodable
 
 MAX_DEPTH = 100
 _BLOCK_CHARS = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+# An array; or an object whose first line ends by opening something, or does not close it and has a field below.
+_SPANS_LINES = re.compile(r'\s*+(\[|\{.*[\[{] *\n|\{(?!.*\}[ \t]*\n).*+\n\s*+"[^"\n]*+"\s*+:)')
 _TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 
 
@@ -27,16 +29,15 @@ _decode = json.JSONDecoder(strict=False, object_pairs_hook=_unique).raw_decode  
 def read_json(text: IO[str]) -> Iterator[tuple[int, Any]]:
     """Each record, or a BadRecord, with the line on which it starts."""
     head = text.read(_BLOCK_CHARS)
-    lines = [line for line in head.split("\n", 100)[:100] if line.strip()]
-    # In JSON Lines the second line is a record too; in an object that spans lines, it is a field.
-    spans_lines = len(lines) > 1 and not lines[0].rstrip(", \t").endswith("}") and re.match(r'\s*"[^"]*"\s*:', lines[1])
-    if head.lstrip().startswith("[") or spans_lines:
-        yield from _values(head, text)
-        return
-    *whole, last = head.split("\n")
+    return _values(head, text) if _SPANS_LINES.match(head) else _lines(head, text)
+
+
+def _lines(head: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
+    """JSON Lines, where a broken record cannot spoil the next."""
+    *whole, begun = head.split("\n")
     rest = numbered_lines(text, len(whole) + 1)
-    number, end = next(rest, (len(whole) + 1, ""))
-    for number, line in chain(enumerate(whole, 1), [(number, last + end if isinstance(end, str) else end)], rest):
+    _, end = next(rest, (0, ""))
+    for number, line in chain(enumerate([*whole, begun + end if isinstance(end, str) else end], 1), rest):
         if isinstance(line, BadRecord):
             yield number, line
             continue
@@ -55,6 +56,7 @@ def read_json(text: IO[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _values(buffer: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
+    """Records in an array or one after another, whatever their line breaks."""
     at, line, in_array, ended = 0, 1, False, False
     resume = None  # after a broken record: what the line that begins the next one looks like
     while True:
@@ -87,8 +89,8 @@ def _values(buffer: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
                     line, at = line + buffer.count("\n", at, end), end
                     continue
         if ended:
-            if in_array and not resume:
-                raise BadRecord("the file ends inside its array, so it is truncated", "Fetch it again", line=line)
+            if in_array or resume:
+                raise BadRecord("the file ends before its records do, so it is truncated", "Fetch it again", line=line)
             return
         keep = max(0, at - 100)
         more = text.read(max(_BLOCK_CHARS, len(buffer) - at))  # doubling keeps the retries of a long record linear
@@ -107,10 +109,7 @@ def _broken(error: Exception, line: int, start: int = 0) -> BadRecord:
         return BadRecord(str(error).partition(";")[0], line=line)
     line += error.doc.count("\n", start, min(error.pos, len(error.doc.rstrip())))
     if error.doc[error.pos : error.pos + 1] == UNDECODABLE:
-        try:
-            check_text(UNDECODABLE, None)
-        except BadRecord as bad:
-            return BadRecord(bad.problem, bad.mend, line=line)
+        return undecodable(None, line)
     return BadRecord(f"broken JSON ({error.msg.removesuffix(' at')})", line=line)
 
 

@@ -17,15 +17,32 @@ from torchtrain.datasets.sources import DataFile
 from torchtrain.datasets.streams import LFS_POINTER, BadRecord, open_text
 from torchtrain.errors import UserError, import_extra
 
+_PHRASES = {
+    "empty": "left out {n:,} empty record{s}",
+    "unanswered": "left out {n:,} record{s} with no response, which data.train_on_prompts = true would keep",
+    "bad": "skipped {n:,} bad record{s}",
+    "cut_short": "skipped all or the rest of {n:,} file{s}",
+}
+
 
 @dataclass
 class Tally:
     """What was left out."""
 
     empty: int = 0
+    unanswered: int = 0
     bad: int = 0
     cut_short: int = 0
     first_bad: str = ""
+
+    def __add__(self, other: "Tally") -> "Tally":
+        counts = {name: getattr(self, name) + getattr(other, name) for name in _PHRASES}
+        return Tally(**counts, first_bad=self.first_bad or other.first_bad)
+
+    def __str__(self) -> str:
+        counts = [(getattr(self, name), phrase) for name, phrase in _PHRASES.items()]
+        said = ", ".join(phrase.format(n=n, s="s" * (n != 1)) for n, phrase in counts if n)
+        return f"{said}. The first: {self.first_bad}" if self.first_bad else said
 
 
 class Reader:
@@ -44,7 +61,7 @@ class Reader:
             try:
                 if self._raw.peek(len(LFS_POINTER)).startswith(LFS_POINTER):
                     raise BadRecord("this is a Git LFS pointer, not the data", "Run git lfs pull")
-                yield from self._text(file, self._raw) if file.format == "text" else self._rows(file, self._raw)
+                yield from self._read(file, self._raw)
             except BadRecord as bad:
                 self.reject(file, bad, rest=True)
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -62,40 +79,45 @@ class Reader:
         self.tally.cut_short += rest
         self.tally.first_bad = self.tally.first_bad or f"{place}: {bad.problem}. {bad.mend}"
 
-    def _text(self, file: DataFile, raw: io.BufferedReader) -> Iterator[Record]:
+    def _read(self, file: DataFile, raw: io.BufferedReader) -> Iterator[Record]:
+        layout = Layout(self.options)
+        if file.format == "topics":
+            yield from map(Record, runpy.run_path(file.path)["topics"].values())
+        elif file.format == "parquet":
+            yield from self._rows(file, layout, _read_parquet(raw, layout))
+        else:
+            with open_text(raw, self.options.encoding) as text:
+                if file.format == "text":
+                    yield from self._pieces(file, read_text(text, self.options.encoding))
+                else:
+                    rows = read_csv(text, layout) if file.format == "csv" else read_json(text)
+                    yield from self._rows(file, layout, rows)
+
+    def _pieces(self, file: DataFile, pieces: Iterator[str | BadRecord]) -> Iterator[Record]:
         continues = False
-        for piece in read_text(stream := open_text(raw, self.options.encoding), self.options.encoding):
+        for piece in pieces:
             if isinstance(piece, BadRecord):
                 self.reject(file, piece)
             else:
                 yield Record(piece, continues=continues)
                 continues = True
-        stream.close()
         self.tally.empty += not continues
 
-    def _rows(self, file: DataFile, raw: io.BufferedReader) -> Iterator[Record]:
-        layout = Layout(self.options)
-        rows: Iterator[tuple[int, Any]]
-        if file.format == "topics":
-            rows = enumerate(runpy.run_path(file.path)["topics"].values(), 1)
-        elif file.format == "parquet":
-            rows = _read_parquet(raw, layout)
-        elif file.format == "csv":
-            rows = read_csv(open_text(raw, self.options.encoding), layout)
-        else:
-            rows = read_json(open_text(raw, self.options.encoding))
-        for line, row in rows:
+    def _rows(self, file: DataFile, layout: Layout, rows: Iterator[tuple[int, Any]]) -> Iterator[Record]:
+        for count, (line, row) in enumerate(((line, row) for line, value in rows for row in layout.unwrap(value)), 1):
             try:
-                if isinstance(row, BadRecord):
-                    raise row
                 record = layout.record(row, line)
             except BadRecord as bad:
+                if count > line:  # a whole array on one line
+                    bad.problem = f"in record {count:,}, {bad.problem}"
                 self.reject(file, bad, line)
                 continue
-            if record is None:
-                self.tally.empty += 1
-            else:
+            if record is not None:
                 yield record
+            elif layout.has_responses:
+                self.tally.unanswered += 1
+            else:
+                self.tally.empty += 1
 
 
 def _read_parquet(raw: io.BufferedReader, layout: Layout) -> Iterator[tuple[int, Any]]:

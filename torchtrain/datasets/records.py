@@ -18,6 +18,7 @@ _LAYOUTS = [
     ("instruction", ("prompt", "completion"), ("system",)),
     ("text", ("content",), ()),
 ]
+_WRAPPERS = ("data", "records", "rows", "items", "examples")
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -77,8 +78,20 @@ class Layout:
         problem = f"no field {wanted!r}" if wanted else "no obvious text field"
         return BadRecord(f"there is {problem} among {listed}", "Set data.text_field to the one to train on", line=line)
 
+    @property
+    def has_responses(self) -> bool:
+        return self._kind in ("chat", "instruction")
+
+    def unwrap(self, row: Any) -> list[Any]:
+        """The records in `{"data": [...]}`, or just the record."""
+        if not self._kind and isinstance(row, dict) and not self.recognise(row):
+            return next((row[key] for key in row if plain(key) in _WRAPPERS and isinstance(row[key], list)), [row])
+        return [row]
+
     def record(self, row: Any, line: int) -> Record | None:
         """None if there is nothing to learn from it."""
+        if isinstance(row, BadRecord):
+            raise row
         if isinstance(row, str) and not self._kind:
             text = self._string(row, "the record")
             return Record(text) if text.strip() else None
@@ -144,7 +157,7 @@ class Layout:
         if not isinstance(value, str):
             raise BadRecord(f"{name} is {_describe(value)}, not text", "Mend it or set data.text_field")
         if len(value) > MAX_RECORD_CHARS:
-            raise too_long(0)
+            raise too_long()
         return check_text(value, self._options.encoding)
 
 

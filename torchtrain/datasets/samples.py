@@ -14,7 +14,7 @@ from torchtrain.datasets.shards import Shard, Window
 from torchtrain.datasets.tokenizer import Tokenizer
 
 NO_TARGET = -100
-_SCAN = 1 << 20  # tokens read at once in a search
+_SCAN = 1 << 17  # tokens read at once in a search
 _MOST_SHOWN = 100_000  # tokens of one document
 
 

@@ -33,13 +33,15 @@ class Window(NamedTuple):
 
 class Shard(Protocol):
     @property
+    def path(self) -> Path: ...
+    @property
     def n_tokens(self) -> int: ...
     @property
     def digest(self) -> str: ...
     def read(self, start: int, stop: int) -> Window: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CachedShard:
     path: Path
     n_documents: int
@@ -60,7 +62,7 @@ class CachedShard:
         return cls(path, documents, switches, tokens, width, digest.hex()) if whole else None
 
     def read(self, start: int, stop: int) -> Window:
-        data = mapped(self.path, self.digest)
+        data = mapped(self)
         offsets = np.frombuffer(data, "<i8", self.n_documents + self.n_switches, _HEADER.size)
         starts, switches = offsets[: self.n_documents], offsets[self.n_documents :]
         tokens = np.frombuffer(data, f"<u{self.width}", self.n_tokens, _HEADER.size + offsets.nbytes)[start:stop]
@@ -77,6 +79,6 @@ def write_shard(path: Path, tokens: np.ndarray, starts: np.ndarray, switches: np
 
 
 @lru_cache(maxsize=128)  # a map holds a file descriptor, and a large corpus has more shards than a process may open
-def mapped(path: Path, digest: str) -> np.ndarray:
-    """A file's bytes. `digest` keeps a map of the file that was once at this path from being used."""
-    return np.memmap(path, np.uint8, "r")
+def mapped(shard: Shard) -> np.ndarray:
+    """A shard's bytes. Shards compare by identity, so a file that was made again is mapped again."""
+    return np.memmap(shard.path, np.uint8, "r")

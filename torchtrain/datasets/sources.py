@@ -103,7 +103,7 @@ def _stdlib() -> list[DataFile]:
     ]
     if not files:
         raise UserError("this Python was installed without its library's sources. Set data.dataset to your own text.")
-    return [file for file in files if file.size]
+    return [file for file in files if file.size > 1]  # an empty __init__.py is no cause for a warning
 
 
 def _local_paths(name: str, key: str, configured_format: str, root: Path) -> list[str]:

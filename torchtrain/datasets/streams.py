@@ -22,11 +22,12 @@ _BOMS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _NOT_TEXT = {b"PK\x03\x04": "a zip archive or an Office file", b"%PDF-": "a PDF file", b"PAR1\x15": "a Parquet file"}
+_CONTROLS = re.compile("[\0-\x07\x0e-\x19]")
 _HEAD = 4096
 
 # Undecodable bytes become a character that no valid text holds, so that they spoil one record and not the rest.
 UNDECODABLE = "\udfff"
-codecs.register_error("torchtrain.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("torchtrain.mark", lambda error: (UNDECODABLE, error.end))
 
 
 class BadRecord(UserError):
@@ -37,8 +38,13 @@ class BadRecord(UserError):
         self.problem, self.mend, self.line = problem, mend, line
 
 
-def too_long(line: int) -> BadRecord:
+def too_long(line: int | None = None) -> BadRecord:
     return BadRecord(f"a record has more than {MAX_RECORD_CHARS:,} characters", "Split it", line=line)
+
+
+def undecodable(encoding: str | None, line: int | None = None) -> BadRecord:
+    mend = 'Set data.encoding to the file\'s encoding ("cp1252" is usual on Windows)'
+    return BadRecord(f"the text is not valid {encoding or 'UTF-8'}", mend, line=line)
 
 
 def check_text(text: str, encoding: str | None) -> str:
@@ -46,10 +52,9 @@ def check_text(text: str, encoding: str | None) -> str:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            if text[error.start] != UNDECODABLE:
-                raise BadRecord(f"the text has half a surrogate pair, {text[error.start]!a}") from None
-            mend = 'Set data.encoding to the file\'s encoding ("cp1252" is usual on Windows)'
-            raise BadRecord(f"the text is not valid {encoding or 'UTF-8'}", mend) from None
+            if text[error.start] == UNDECODABLE:
+                raise undecodable(encoding) from None
+            raise BadRecord(f"the text has half a surrogate pair, {text[error.start]!a}") from None
     return text
 
 
@@ -59,7 +64,7 @@ def open_text(raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
     encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding or _guess_encoding(head))
     start = head.decode(encoding, "replace")
     kind = next((kind for magic, kind in _NOT_TEXT.items() if head.startswith(magic)), None)
-    if kind or "\0" in start or len(re.findall("[\x01-\x07\x0e-\x19]", start)) > len(start) / 20:
+    if kind or len(_CONTROLS.findall(start)) > 2 + len(start) / 50:
         mend = "Convert it to text, JSON, CSV or Parquet; set data.format or data.encoding if it is one"
         raise BadRecord(f"this is {kind or 'a binary file'}, not text", mend)
     return io.TextIOWrapper(stream, encoding, "torchtrain.mark")

@@ -1,15 +1,17 @@
 """Token ids made elsewhere: NumPy's .npy, nanoGPT's .bin and llm.c's .bin. They are read where they lie."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
-from torchtrain.datasets.cache import key_of, remembered
+from torchtrain.datasets.cache import key_of, remembered, staggered
+from torchtrain.datasets.parts import Part
 from torchtrain.datasets.shards import Window, mapped
-from torchtrain.datasets.sources import DataFile
+from torchtrain.datasets.sources import DataFile, Source
 from torchtrain.datasets.streams import LFS_POINTER
 from torchtrain.datasets.tokenizer import Tokenizer
 from torchtrain.errors import UserError
@@ -18,7 +20,7 @@ _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first int32 of a 102
 _BLOCK = 1 << 22
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TokenArray:
     path: Path
     offset: int
@@ -29,7 +31,7 @@ class TokenArray:
     eos_id: int | None
 
     def read(self, start: int, stop: int) -> Window:
-        ids = np.frombuffer(mapped(self.path, self.digest), self.dtype, self.n_tokens, self.offset)
+        ids = np.frombuffer(mapped(self), self.dtype, self.n_tokens, self.offset)
         tokens = ids[start:stop].astype(np.int64)
         # Only the ids themselves tell where documents open: after an EOS, or at a BOS that is another token.
         opens = np.append(start == 0 or ids[start - 1] == self.eos_id, tokens[:-1] == self.eos_id)
@@ -38,7 +40,16 @@ class TokenArray:
         return Window(tokens, np.ones(len(tokens), bool), opens)
 
 
-def open_token_array(file: DataFile, content: str, dtype: str | None, tokenizer: Tokenizer, root: Path) -> TokenArray:
+def open_token_arrays(
+    source: Source, parts: Sequence[Part], tokenizer: Tokenizer, root: Path, rank: int, size: int
+) -> list[TokenArray]:
+    """Each file is a part of its own. Its ids are checked once."""
+    order = staggered(range(len(parts)), rank, size)
+    arrays = {i: _open(parts[i].files[0], parts[i].content, source.options.token_dtype, tokenizer, root) for i in order}
+    return [arrays[i] for i in range(len(parts))]
+
+
+def _open(file: DataFile, content: str, dtype: str | None, tokenizer: Tokenizer, root: Path) -> TokenArray:
     offset, dtype, n_tokens = _layout(file, dtype, tokenizer.vocab_size)
     digest = key_of(content, dtype)
 

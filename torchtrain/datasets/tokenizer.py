@@ -4,9 +4,9 @@ import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ class Tokenizer(ABC):
         return self.encode_batch([text])[0]
 
     def encode_prompt(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
-        """An instruction, or turns with a role and content, as training presents them, up to where a response starts."""
+        """An instruction, or turns with a role and content, as training presents them, up to the response."""
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return [token for ids in self.encode_segments(self.chat.segments(turns, prompt=True)) for token in ids]
 
@@ -83,8 +83,9 @@ class Tokenizer(ABC):
 
     @cached_property
     def _anchor(self) -> list[int]:
+        """A line break's ids, if the tokenizer puts a space before a text."""
         line_break = self.encode("\n")
-        return [] if self.encode("a\n") == self.encode("a") + line_break else line_break
+        return [] if self.encode("\x01\n") == self.encode("\x01") + line_break else line_break
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -165,7 +166,9 @@ class HuggingFaceTokenizer(Tokenizer):
         encoded = self._encode(texts)
         for i, text in enumerate(texts):
             if self._leaks and self._leaks.search(text):
-                encoded[i] = [token for ids in self._encode(list(_cut_inside(self._leaks, text))) for token in ids]
+                cuts = [0, *(match.start() + 1 for match in self._leaks.finditer(text)), len(text)]
+                pieces = [Segment(text[start:stop], continues=start > 0) for start, stop in pairwise(cuts)]
+                encoded[i] = [token for ids in self.encode_segments(pieces) for token in ids]
         return encoded
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
@@ -177,11 +180,3 @@ class HuggingFaceTokenizer(Tokenizer):
     def _find(self, config: Mapping[str, Any], key: str, usual: Sequence[str]) -> int | None:
         names = [config[key]] if key in config else usual
         return next((self.specials[name] for name in names if name in self.specials), None)
-
-
-def _cut_inside(pattern: re.Pattern[str], text: str) -> Iterator[str]:
-    start = 0
-    for match in pattern.finditer(text):
-        yield text[start : match.start() + 1]
-        start = match.start() + 1
-    yield text[start:]

@@ -1,0 +1,276 @@
+"""Each format, however it was saved, gives the documents that were written into it, or a message that helps."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import random
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from data_helpers import PROSE, corpus_of, json_lines, new_folder, samples_of, texts_of, write
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchtrain import UserError
+from torchtrain.datasets import read_json, read_text, segments
+
+TEXTS = ["Hello, world.", "Café; déjà vu", 'Two\nlines and a "quote"', "  日本語 🙂"]
+RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+
+
+def table(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return out.getvalue()
+
+
+def parquet(records):
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), out, row_group_size=3)
+    return out.getvalue()
+
+
+ROWS = [["id", "text"], *enumerate(TEXTS)]
+CLEAN = {
+    "a.txt": "\n\n".join(TEXTS) + "\n",
+    "a.jsonl": json_lines(RECORDS),
+    "a.json": json.dumps(RECORDS, indent=2, ensure_ascii=False) + "\n",
+    "a.csv": table(ROWS),
+    "a.tsv": table(ROWS, delimiter="\t"),
+}
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
+SAVED = {
+    "clean": lambda text: text,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be-no-bom": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "blank-lines": lambda text: f"\n \n{text}\n\n",
+    "no-final-newline": lambda text: text[:-1],
+    "ctrl-z": lambda text: text + "\x1a",
+}
+
+
+def expected(name):
+    return ["\n\n".join(TEXTS)] if name == "a.txt" else TEXTS
+
+
+def message(path, **options):
+    with pytest.raises(UserError) as error:
+        samples_of(path, **options)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", CLEAN)
+def test_the_way_a_file_was_saved_changes_nothing(tmp_path, name, saved):
+    assert texts_of(write(tmp_path / name, SAVED[saved](CLEAN[name]))) == expected(name)
+
+
+@pytest.mark.parametrize("extension", COMPRESSORS)
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv"])
+def test_all_members_of_a_compressed_file_are_read(tmp_path, name, extension):
+    content, compress = CLEAN[name].encode(), COMPRESSORS[extension]
+    path = write(tmp_path / f"{name}.{extension}".upper(), compress(content[:20]) + compress(content[20:]))
+    assert texts_of(path) == expected(name)
+
+
+UNTIDY = {
+    "lines-named.json": json_lines(RECORDS),
+    "array-named.jsonl": json.dumps(RECORDS),
+    "notepad.jsonl.txt": json_lines(RECORDS),
+    "unpacked-by-a-browser.jsonl.gz": json_lines(RECORDS),
+    "capital.jsonl": json_lines({"Text": text} for text in TEXTS),
+    "content.jsonl": json_lines({"content": text} for text in TEXTS),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "wrapped-tight.json": '{"rows": [\n' + ",\n".join(map(json.dumps, RECORDS)) + "\n]}",
+    "from-jq.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "joined.jsonl": json_lines(RECORDS[:1]) + "\ufeff" + json_lines(RECORDS[1:2])[:-1] + json_lines(RECORDS[2:]),
+    "commas.jsonl": json_lines(RECORDS).replace("}\n", "},\n"),
+    "semicolon.csv": table(ROWS, delimiter=";"),
+    "tabs.csv": table(ROWS, delimiter="\t"),
+    "excel-hint.csv": "sep=;\n" + table(ROWS, delimiter=";"),
+    "title.csv": "Export of 3 May,\n,\n" + table([["ID", " Text "], *ROWS[1:]]),
+    "empty-rows-and-columns.csv": table([*(["", *row, "", ""] for row in ROWS), [""] * 5]),
+    "joined.csv": table(ROWS[:3]) + table(ROWS[:1] + ROWS[3:]),
+    "padded.csv": "".join(f"{i}, {table([[text]], quoting=csv.QUOTE_ALL)}" for i, text in ROWS),
+    "one-column.csv": table([row[1:] for row in ROWS], delimiter=";"),
+    "a.parquet": parquet(RECORDS),
+    "bytes.parquet": parquet([{"text": text.encode()} for text in TEXTS]),
+}
+
+
+@pytest.mark.parametrize("name", UNTIDY)
+def test_untidy_files_give_the_same_documents(tmp_path, name):
+    assert texts_of(write(tmp_path / name, UNTIDY[name])) == TEXTS
+
+
+def test_a_quote_in_unquoted_tsv_is_text(tmp_path):
+    path = write(tmp_path / "a.tsv", 'text\tid\n"Hello" she said\t1\n"Unclosed\t2\nsix "inches\t3\n')
+    assert texts_of(path) == ['"Hello" she said', '"Unclosed', 'six "inches']
+
+
+def test_a_cell_may_be_very_long(tmp_path):
+    text = PROSE[:1000].strip() * 150
+    assert texts_of(write(tmp_path / "a.csv", table([["id", "text"], [1, text]]))) == [text]
+
+
+def test_keys_settle_what_is_ambiguous(tmp_path):
+    assert texts_of(write(tmp_path / "a.txt", "déjà “vu”".encode("cp1252")), encoding="cp1252") == ["déjà “vu”"]
+    assert texts_of(write(tmp_path / "a.csv", "title,Body\na,b\n"), text_field="body") == ["b"]
+    assert texts_of(write(tmp_path / "a.json", '{"a": {"b": "c"}, "text": "d"}'), text_field="a.b") == ["c"]
+    assert texts_of(write(tmp_path / "a.log", json_lines(RECORDS)), format="json") == TEXTS
+
+
+words = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\x1a\ufeff"), max_size=40).map("x{}x".format)
+
+
+@given(st.lists(words, min_size=1, max_size=8), st.sampled_from([None, 0, 2]), st.booleans(), st.integers(40, 90))
+def test_json_is_read_as_written_wherever_its_blocks_end(texts, indent, as_lines, block):
+    records = [{"n": 10**30, "text": text} for text in texts]
+    content = json_lines(records) if as_lines else json.dumps(records, indent=indent)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(read_json, "_BLOCK_CHARS", block)
+        rows = list(read_json.read_json(io.StringIO(content)))
+    assert [row for _, row in rows] == records
+    if as_lines or indent is not None:
+        starts = [n for n, line in enumerate(content.split("\n"), 1) if line.lstrip().startswith("{")]
+        assert [line for line, _ in rows] == starts
+
+
+@given(st.lists(words, min_size=1, max_size=8), st.sampled_from(",;\t|"), st.sampled_from([0, csv.QUOTE_ALL]))
+def test_csv_is_read_as_written(texts, delimiter, quoting):
+    content = table([["id", "text"], *enumerate(texts)], delimiter=delimiter, quoting=quoting)
+    assert texts_of(write(new_folder() / "a.csv", content.encode("utf-8-sig") + b"\n" * 400)) == texts
+
+
+@given(st.text("ab \n", max_size=200).map("x{}x".format), st.integers(1, 30))
+def test_text_is_read_as_written_wherever_its_blocks_end(text, block):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(read_text, "_BLOCK_CHARS", block)
+        patch.setattr(segments, "SEGMENT_CHARS", 16)
+        pieces = list(read_text.read_text(io.StringIO(f"\n\n{text}\n\n"), None))
+    assert "".join(pieces) == text
+    assert max(map(len, pieces)) <= 16
+
+
+def test_a_folder_gives_its_data_files_in_order_and_nothing_else(tmp_path):
+    for name in ["README.md", "readme.txt", "LICENSE", ".hidden.txt", ".git/config", "Thumbs.db", "~$b.csv", "go.py"]:
+        write(tmp_path / name, "not data")
+    write(tmp_path / "a.TXT", "first")
+    write(tmp_path / "b" / "deep.jsonl", '{"text": "second"}')
+    write(tmp_path / "c.csv", "text\nthird")
+    (tmp_path / "b" / "loop").symlink_to(tmp_path)
+    assert texts_of(tmp_path) == ["first", "second", "third"]
+    assert texts_of(tmp_path / "?.*") == ["first", "third"]
+
+
+def test_a_folder_of_source_code_is_text_and_the_cache_inside_it_is_not(tmp_path):
+    write(tmp_path / "a.py", "pass")
+    for _ in range(2):
+        assert texts_of(tmp_path, cache_folder=str(tmp_path / "cache")) == ["pass"]
+
+
+def test_what_is_left_out_or_looks_held_out_is_logged(tmp_path, caplog):
+    write(tmp_path / "train.jsonl", json_lines([{"text": "a"}, {"text": " "}, {"text": ""}]))
+    write(tmp_path / "test.jsonl", json_lines([{"text": "b"}]))
+    write(tmp_path / "notes.md", "c")
+    assert texts_of(tmp_path) == ["b", "a"]
+    assert all(part in caplog.text for part in ["2 empty records", "notes.md", "test.jsonl beside the training"])
+
+
+GOOD = '{"text": "good"}\n'
+BAD_RECORDS = {
+    "broken.jsonl": (GOOD + '{"text": "unclosed\n' + GOOD, "line 2: broken JSON"),
+    "first.jsonl": ('{"text": \n' + GOOD * 2, "line 1: broken JSON"),
+    "broken.json": ('[\n {"text": "good"},\n {"text": oops},\n {"text": "good"}\n]', "line 3: broken JSON"),
+    "one-line.json": ('[{"text": "good"}, {"text": 5}, {"text": "good"}]', "record 2, text is 5"),
+    "null.jsonl": (GOOD * 2 + '{"text": null}', "line 3: text is null"),
+    "missing.jsonl": (GOOD + '{"body": "b"}\n' + GOOD, "line 2: there is no field 'text'"),
+    "twice.jsonl": (GOOD + '{"text": "a", "text": "b"}\n' + GOOD, "line 2: the field 'text' has two values"),
+    "surrogate.jsonl": (GOOD + '{"text": "\\ud83d"}\n' + GOOD, "line 2: the text has half a surrogate pair"),
+    "latin.jsonl": ((GOOD + '{"text": "é"}\n' + GOOD).encode("cp1252"), "line 2: the text is not valid UTF-8"),
+    "deep.jsonl": (GOOD + '{"text": "a", "b": ' + "[" * 101 + "]" * 101 + "}\n" + GOOD, "more than 100 deep"),
+    "deeper.jsonl": (GOOD + "[" * 10**6 + "\n" + GOOD, "line 2: the record is nested more than 100 deep"),
+    "ragged.csv": ("id,text\n1,good\n2,one, two\n3,good\n", "line 3: the row has 3 cells and the header 2"),
+    "quote.csv": ('id,text\n1,"unclosed\n2,good\n3,good\n', "line 2: a quote is not closed"),
+    "null.parquet": (parquet([{"text": "good"}, {"text": None}, {"text": "good"}]), "row 2: text is null"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_RECORDS)
+def test_a_bad_record_is_named_or_else_skipped_and_counted(tmp_path, caplog, name):
+    content, problem = BAD_RECORDS[name]
+    path = write(tmp_path / name, content)
+    assert all(part in message(path) for part in [str(path), problem, "data.skip_bad_records"])
+    for _ in ("building", "from the cache"):
+        caplog.clear()
+        assert texts_of(path, skip_bad_records=True) == ["good", "good"]
+        assert "skipped 1 bad record." in caplog.text
+
+
+def test_a_text_file_loses_only_its_bad_lines(tmp_path):
+    path = write(tmp_path / "a.txt", "one\ndéjà\nthree".encode("cp1252"))
+    assert "line 2: the text is not valid UTF-8. Set data.encoding" in message(path)
+    assert texts_of(path, skip_bad_records=True) == ["one\nthree"]
+
+
+BAD_FILES = {
+    **{f"cut.txt.{name}": (compress(PROSE.encode())[:-9], "truncated") for name, compress in COMPRESSORS.items()},
+    "cut.json": ('[{"text": "a"},', "truncated"),
+    "cut.parquet": (parquet(RECORDS)[:-9], "truncated"),
+    "noise.txt": (random.Random(0).randbytes(5000), "binary file"),
+    "sheet.csv": (b"PK\x03\x04 and so on", "Office file"),
+    "pointer.parquet": (LFS, "git lfs pull"),
+    "pointer.txt": (LFS, "git lfs pull"),
+    "fields.jsonl": ('{"title": "a", "body": "b"}', "'title', 'body'. Set data.text_field"),
+    "fields.csv": ("Report\ntitle;body\na;b", "line 2: there is no obvious text field among 'title', 'body'"),
+    "turns.json": ('[{"role": "user", "content": "a"}]', "no obvious text field"),
+    "twice.csv": ("text,text\na,b", "two columns are named 'text'"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_named_or_else_skipped_and_counted(tmp_path, caplog, name):
+    content, problem = BAD_FILES[name]
+    path = write(tmp_path / name, content)
+    write(tmp_path / "z.txt", "last")
+    assert str(path) in message(tmp_path)
+    assert problem in message(tmp_path)
+    assert texts_of(tmp_path, skip_bad_records=True)[-1] == "last"
+    assert "skipped" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", 'text\n"')]
+)
+def test_a_record_beyond_the_limit_is_refused(tmp_path, name, start):
+    endless = gzip.compress(start.encode()) + gzip.compress(b"a" * 2**20) * 10_000
+    assert "more than 67,108,864 characters" in message(write(tmp_path / f"{name}.gz", endless))
+
+
+def test_missing_empty_and_short_data_are_explained(tmp_path):
+    short = write(tmp_path / "short.txt", "a few words")
+    assert f"Did you mean {short}?" in message(tmp_path / "shrot.txt")
+    assert "no such file" in message("no-such-folder/train.jsonl")
+    assert "has no data files" in message(write(tmp_path / "only" / "README.md", "a").parent)
+    assert "it is empty" in message(write(tmp_path / "empty.csv", ""))
+    os.mkfifo(tmp_path / "pipe")
+    assert "is a pipe" in message(tmp_path / "pipe")
+    assert "data.cache_folder" in message(short, cache_folder=str(short))
+    with pytest.raises(UserError, match=r"short\.txt has .* less than one sequence of 64.* training\.seq_len"):
+        corpus_of(short, seq_len=64)
