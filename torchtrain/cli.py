@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 import torchtrain
@@ -11,9 +14,11 @@ from torchtrain.config import JobConfig, dump_config, load_config
 from torchtrain.config.flags import parse_flags
 from torchtrain.config.reference import help_text
 from torchtrain.errors import UserError
-from torchtrain.runtime.environment import launched
+from torchtrain.runtime.environment import Ranks, launched
 from torchtrain.runtime.logs import set_up_logging
 from torchtrain.runtime.program import program
+
+_DTYPES = ["float32", "bfloat16", "float16"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,7 +57,31 @@ def _parser() -> argparse.ArgumentParser:
     config.add_argument("--schema", action="store_true", help="print the JSON Schema instead")
     prepare = add("prepare", _prepare, **_takes_config("torchtrain prepare"))
     prepare.add_argument("--show", type=_count, metavar="N", help="print the first N documents, decoded from the cache")
+    _add_model_commands(add)
     return parser
+
+
+def _add_model_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
+    evaluate = add("eval", _eval, **_takes_config("torchtrain eval RUN"))
+    generate, export = add("generate", _generate), add("export", _export)
+    for command in (evaluate, generate, export):
+        command.add_argument("name", metavar="RUN", help="a dump folder, a checkpoint, a Hugging Face folder or name")
+    evaluate.add_argument("--nproc", type=_count, metavar="N", help="ranks (default: dp x tp, with dp 1 unless fixed)")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object, and no log")
+    generate.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
+    generate.add_argument("--chat", action="store_true", help="answer the prompt as an instruction, as in training")
+    generate.add_argument("--max-new-tokens", type=_count, default=200, metavar="N", help="default: %(default)s")
+    generate.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
+    generate.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens")
+    generate.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
+    generate.add_argument("--seed", type=int, help="repeat a sample (default: a new one each time)")
+    generate.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="as job.device")
+    generate.add_argument("--precision", choices=["auto", *_DTYPES], default="auto", help="as training.precision")
+    export.add_argument("out", metavar="OUT", help="the folder to write")
+    export.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32, which loses nothing")
+    export.add_argument("--shard-mb", type=_count, default=2000, metavar="N", help="MB a file (default: %(default)s)")
+    export.add_argument("--context-length", type=_count, metavar="N", help="state this as max_position_embeddings")
+    export.add_argument("--overwrite", action="store_true", help="replace an earlier export in OUT")
 
 
 def _takes_config(command: str) -> dict[str, Any]:
@@ -104,3 +133,59 @@ def _prepare(options: argparse.Namespace, rest: list[str]) -> int:
     for document in prepare(config, show=options.show or 0):
         print(document, end="\n\n")
     return 0
+
+
+def _eval(options: argparse.Namespace, rest: list[str]) -> int:
+    """loss and perplexity on --data.dataset, or on the data that CONFIG or the run holds out"""
+    config = load_config(rest, {"model.init_from": options.name})  # so that tp is not checked against a flavour
+    if not launched():
+        from torchtrain.launch.local import count_processes, launch_local
+
+        dp, tp = config.parallelism.data_parallel_degree, config.parallelism.tensor_parallel_degree
+        if (n_processes := count_processes(config, options.nproc or abs(dp) * tp)) > 1:
+            arguments = [options.name, *rest, *["--json"] * options.json]
+            return launch_local(["-m", "torchtrain", "eval", *arguments], n_processes)
+    from torchtrain.evaluate import evaluate
+
+    if not options.json:
+        set_up_logging()
+    figures = evaluate(options.name, config)
+    line = "loss {loss:.4f}, perplexity {perplexity:.2f} over {tokens:,} targets in sequences of {seq_len} from {data}"
+    if Ranks.from_environment().rank == 0:
+        print(json.dumps(figures) if options.json else line.format(**figures))
+    return 0
+
+
+def _generate(options: argparse.Namespace, rest: list[str]) -> int:
+    """continue a text, or answer an instruction"""
+    _refuse(rest, "generate")
+    from torchtrain.generate import Sampling, generate
+
+    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
+    settings = {key: getattr(options, key) for key in ("max_new_tokens", "chat", "device", "precision")}
+    pieces = generate(options.name, options.prompt, sampling, **settings)
+    try:
+        for piece in chain([] if options.chat else [options.prompt], pieces, ["\n"]):
+            print(piece, end="", flush=True)
+    except BrokenPipeError:  # the reader, such as head, has had enough; Python's flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _export(options: argparse.Namespace, rest: list[str]) -> int:
+    """write a folder that transformers loads"""
+    _refuse(rest, "export")
+    from torchtrain.export import export
+
+    settings = {key: getattr(options, key) for key in ("dtype", "shard_mb", "context_length", "overwrite")}
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the partial folder goes
+    try:
+        print(f"exported {export(options.name, options.out, **settings)} to {options.out}")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return 0
+
+
+def _refuse(rest: list[str], command: str) -> None:
+    if rest:
+        raise UserError(f"unknown arguments: {' '.join(rest)}. See torchtrain {command} --help.")

@@ -1,53 +1,146 @@
 """Models that exist already, as `model.init_from` and the commands name them."""
 
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
-from torchtrain.checkpoint.find import verified
-from torchtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, DamagedCheckpoint
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from torchtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, DamagedCheckpoint, read_manifest, verify_files
 from torchtrain.checkpoint.store import Store
 from torchtrain.checkpoint.tensors import read_tensors
-from torchtrain.config import load_config
+from torchtrain.config import JobConfig, load_config
+from torchtrain.datasets import Tokenizer, load_tokenizer
+from torchtrain.datasets.hub import is_hub_name
 from torchtrain.errors import UserError
+from torchtrain.huggingface.config import CONFIG, read_config, read_json, read_stop_ids
+from torchtrain.huggingface.download import download_model
+from torchtrain.huggingface.tokenizer import SETTINGS
+from torchtrain.huggingface.weights import Weights
 from torchtrain.models import Llama, LlamaConfig
+from torchtrain.models.weights import fill_parameters
 from torchtrain.runtime.peers import Peers
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    folder: Path
     shape: LlamaConfig
+    context_length: int
     tokenizer_path: Path | None
     load_into: Callable[[Llama], None]  # fills this rank's shards; all ranks call it
+    fill: Callable[[dict[str, Tensor]], None]  # fills whole tensors, named as parameters, with no other rank
+    config: JobConfig | None = None  # of the run that made it, if that was ours
+    eos_ids: list[int] = field(default_factory=list)  # as its own files name them
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = load_tokenizer(self.tokenizer_path or _no_tokenizer(self.folder))
+        if tokenizer.vocab_size > self.shape.vocab_size:
+            raise UserError(
+                f"the tokenizer in {self.folder} has {tokenizer.vocab_size} pieces, but the model only "
+                f"{self.shape.vocab_size}. Put the model's own tokenizer there."
+            )
+        return tokenizer
+
+    def stop_ids(self, tokenizer: Tokenizer) -> list[int]:
+        """The ends of a text, and the token that training puts after a response, which a chat template may choose."""
+        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        ends = [segment.content for segment in tokenizer.chat.segments(exchange) if segment.is_target][-1:]
+        return [token for token in dict.fromkeys([tokenizer.eos_id, *self.eos_ids, *ends]) if isinstance(token, int)]
 
 
-def open_source(name: str, peers: Peers) -> ModelSource:
-    """A dump folder's newest checkpoint, or one checkpoint's folder. All ranks call this."""
-    with peers.together(f"read {name}"):
-        checkpoint = checkpoint_in(name)
-    try:
-        manifest = verified(checkpoint, peers)
-    except DamagedCheckpoint as damage:
-        raise UserError(f"{checkpoint} is damaged: {damage}. Name another checkpoint's folder.") from None
-    return ModelSource(
-        manifest.shape,
-        checkpoint / TOKENIZER_FOLDER,
-        lambda model: read_tensors({"model": dict(model.named_parameters())}, checkpoint, peers),
-    )
+def open_source(name: str, peers: Peers | None = None) -> ModelSource:
+    """A run, a checkpoint, a Hugging Face folder or a hub name. All `peers` call this; None needs no process group."""
+    with _together(peers, f"read {name}"):
+        folder = _find(name, weights=True)
+        source = _open_checkpoint(folder, peers) if _is_checkpoint(folder) else _open_hugging_face(folder, peers)
+    # A checkpoint or a commit may be published between two ranks' looks, and each would load a part of its own.
+    if peers and len(versions := set(peers.gather(folder.name))) > 1:
+        raise UserError(f"the ranks take {name} for {' and '.join(sorted(versions))}. Name one, or try again.")
+    return source
 
 
 def tokenizer_of(name: str) -> Path:
-    """The model's tokenizer, found with no process group."""
-    return checkpoint_in(name) / TOKENIZER_FOLDER
+    """The model's tokenizer, found with no process group and no weights."""
+    folder = _find(name, weights=False)
+    return folder / TOKENIZER_FOLDER if _is_checkpoint(folder) else _tokenizer_in(folder) or _no_tokenizer(folder)
 
 
-def checkpoint_in(name: str) -> Path:
-    """`name` if it is a checkpoint, else the newest one of that dump folder or folder of checkpoints."""
-    run = Path(name).expanduser()
-    if (run / MANIFEST).exists() or (run / ".metadata").exists():
-        return run
-    config = load_config(run / "config.toml" if (run / "config.toml").is_file() else None)
-    for store in (Store(run / config.checkpoint.folder), Store(run)):
+def _find(name: str, *, weights: bool) -> Path:
+    """The folder of a checkpoint or of a Hugging Face model."""
+    if is_hub_name(name):
+        return download_model(name, weights=weights)
+    place = Path(name).expanduser()
+    if _is_checkpoint(place):
+        return place
+    config = load_config(place / "config.toml" if (place / "config.toml").is_file() else None)
+    for store in (Store(place / Path(config.checkpoint.folder).expanduser()), Store(place)):
         if steps := store.steps():
             return store.path(steps[-1])
-    raise UserError(f"{name} is neither a checkpoint nor a dump folder that has one.")
+    if (place / CONFIG).exists():
+        return place
+    fault = f"has no checkpoint and no {CONFIG}" if place.is_dir() else "is not a folder"
+    raise UserError(
+        f"{name} {fault}. Name a dump folder, a checkpoint, a Hugging Face model's folder or a hub name (owner/name)."
+    )
+
+
+def _open_checkpoint(folder: Path, peers: Peers | None) -> ModelSource:
+    try:
+        manifest = read_manifest(folder)
+        verify_files(folder, manifest, *((peers.rank, peers.size) if peers else ()))
+    except DamagedCheckpoint as damage:
+        raise UserError(f"{folder} is damaged: {damage}. Name another checkpoint's folder.") from None
+
+    def fill(tensors: dict[str, Tensor]) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # it warns of what no_dist asks for
+            dcp.load({"model": tensors}, checkpoint_id=folder, no_dist=True)
+
+    def load_into(model: Llama) -> None:
+        parameters: dict[str, Tensor] = dict(model.named_parameters())
+        read_tensors({"model": parameters}, folder, peers) if peers else fill(parameters)
+
+    # A short fine-tuning does not shorten the context, which only the tokenizer's settings still tell.
+    context, settings = manifest.config.training.seq_len, folder / TOKENIZER_FOLDER / SETTINGS
+    inherited = manifest.config.model.init_from and settings.exists() and read_json(settings).get("model_max_length")
+    if isinstance(inherited, int) and inherited < 10**9:  # transformers writes 1e30 for "unknown"
+        context = max(context, inherited)
+    if scaling := manifest.shape.rope_scaling:
+        context = max(context, round(scaling.factor * scaling.original_max_position_embeddings))
+    return ModelSource(folder, manifest.shape, context, folder / TOKENIZER_FOLDER, load_into, fill, manifest.config)
+
+
+def _open_hugging_face(folder: Path, peers: Peers | None) -> ModelSource:
+    shape, context = read_config(folder)
+    weights = Weights(folder, shape)
+
+    def fill(tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            tensor.copy_(weights.read(name))
+
+    def load_into(model: Llama) -> None:
+        with _together(peers, f"read {folder}"):
+            fill_parameters(model, weights.read)
+
+    return ModelSource(folder, shape, context, _tokenizer_in(folder), load_into, fill, eos_ids=read_stop_ids(folder))
+
+
+def _together(peers: Peers | None, task: str) -> AbstractContextManager[None]:
+    return peers.together(task, patient=True) if peers else nullcontext()  # one rank may download for hours
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or (folder / ".metadata").exists()
+
+
+def _tokenizer_in(folder: Path) -> Path | None:
+    return folder if (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists() else None
+
+
+def _no_tokenizer(folder: Path) -> NoReturn:
+    raise UserError(f"{folder} has no tokenizer.json or tokenizer.model. Copy the model's tokenizer there.")
