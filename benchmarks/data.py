@@ -69,12 +69,13 @@ def bare_seconds(tokenizer: Path, texts: list[str]) -> float:
     return time.perf_counter() - started
 
 
-def prepare_seconds_and_peak(dataset: Path, tokenizer: Path, cache: Path) -> tuple[float, float]:
-    started = time.perf_counter()
+def measure(dataset: Path, tokenizer: Path, cache: Path) -> tuple[float, float, float]:
+    """Seconds, CPU seconds and peak megabytes."""
+    started, cpu = time.perf_counter(), time.process_time()
     prepare(str(dataset), tokenizer, cache)
-    seconds = time.perf_counter() - started
+    seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
     # getrusage would count the parent's peak too.
-    return seconds, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return seconds, cpu, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 def inflate(dataset: Path, tokenizer: Path, cache: Path, n_tokens: int) -> None:
@@ -121,17 +122,17 @@ def main() -> None:
         seconds, n_tokens = in_new_process(open_seconds, small, tokenizer, home / "huge")
         print(f"open {n_tokens:,} tokens and take 64 x 2048 from the middle: {seconds:.2f} s")
 
-        print("shape     MB  seconds   MB/s  bare MB/s  of bare  peak MB")
+        print("shape     MB  seconds  CPU s   MB/s  bare MB/s  of bare  peak MB")
         for shape in arguments.shapes:
             for megabytes in arguments.megabytes:
                 with tempfile.TemporaryDirectory() as folder:
                     dataset = write(shape, documents(pool, megabytes), Path(folder))
                     os.sync()
                     bare = BARE_MEGABYTES / in_new_process(bare_seconds, tokenizer, [*documents(pool, BARE_MEGABYTES)])
-                    seconds, peak = in_new_process(prepare_seconds_and_peak, dataset, tokenizer, Path(folder, "cache"))
+                    seconds, cpu, peak = in_new_process(measure, dataset, tokenizer, Path(folder, "cache"))
                 speed = megabytes / seconds
-                row = f"{shape:6}{megabytes:6}{seconds:9.1f}{speed:7.1f}{bare:11.1f}{speed / bare:9.0%}{peak:9.0f}"
-                print(row, flush=True)
+                row = f"{shape:6}{megabytes:6}{seconds:9.1f}{cpu:7.1f}{speed:7.1f}"
+                print(f"{row}{bare:11.1f}{speed / bare:9.0%}{peak:9.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -110,6 +110,7 @@ UNTIDY = {
     "padded.csv": "".join(f"{i}, {table([[text]], quoting=csv.QUOTE_ALL)}" for i, text in ROWS),
     "one-column.csv": table([row[1:] for row in ROWS], delimiter=";"),
     "a.parquet": parquet(RECORDS),
+    "a.parquet.gz": gzip.compress(parquet(RECORDS)),
     "bytes.parquet": parquet([{"text": text.encode()} for text in TEXTS]),
 }
 
@@ -133,6 +134,8 @@ def test_keys_settle_what_is_ambiguous(tmp_path):
     assert texts_of(write(tmp_path / "a.txt", "déjà “vu”".encode("cp1252")), encoding="cp1252") == ["déjà “vu”"]
     assert texts_of(write(tmp_path / "a.csv", "title,Body\na,b\n"), text_field="body") == ["b"]
     assert texts_of(write(tmp_path / "a.json", '{"a": {"b": "c"}, "text": "d"}'), text_field="a.b") == ["c"]
+    assert texts_of(write(tmp_path / "b.txt", "日本語".encode("utf-16-le")), encoding="UTF-16") == ["日本語"]
+    assert texts_of(write(tmp_path / "c.txt", GOOD), format="text") == [GOOD.strip()]
     assert texts_of(write(tmp_path / "a.log", json_lines(RECORDS)), format="json") == TEXTS
 
 
@@ -240,6 +243,8 @@ BAD_FILES = {
     "fields.jsonl": ('{"title": "a", "body": "b"}', "'title', 'body'. Set data.text_field"),
     "fields.csv": ("Report\ntitle;body\na;b", "line 2: there is no obvious text field among 'title', 'body'"),
     "turns.json": ('[{"role": "user", "content": "a"}]', "no obvious text field"),
+    "records.gz": (gzip.compress(json_lines(RECORDS).encode()), "Set data.format"),
+    "unicode-text.txt": (CLEAN["a.tsv"].encode("utf-16"), "Set data.format"),
     "twice.csv": ("text,text\na,b", "two columns are named 'text'"),
 }
 
@@ -269,6 +274,8 @@ def test_missing_empty_and_short_data_are_explained(tmp_path):
     assert "no such file" in message("no-such-folder/train.jsonl")
     assert "has no data files" in message(write(tmp_path / "only" / "README.md", "a").parent)
     assert "it is empty" in message(write(tmp_path / "empty.csv", ""))
+    with pytest.raises(UserError, match="no targets"):
+        corpus_of(tmp_path / "empty.csv", tokenizer=None)
     os.mkfifo(tmp_path / "pipe")
     assert "is a pipe" in message(tmp_path / "pipe")
     assert "data.cache_folder" in message(short, cache_folder=str(short))

@@ -33,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
             info = {"id": listing[1], "sha": commit, "siblings": siblings, "cardData": hub.card}
             return self.answer(200, {}, json.dumps(info).encode())
         if (content := repo.get(file[2])) is None:
-            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self.answer(404, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         content = content if isinstance(content, bytes) else content.encode()
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}, content)
 
@@ -54,7 +54,8 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.requests, server.card, server.is_down = {}, [], None, False
+        server.repos, server.requests, server.card = {}, [], None
+        server.is_down = server.is_mirror = False
         url = f"http://127.0.0.1:{server.server_port}"
         # The client reads its environment variables once, on import.
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -139,7 +140,9 @@ def test_a_wrong_name_is_explained_and_a_local_path_is_not_sent(hub, tmp_path):
         texts_of("a/b")
 
 
-def test_a_tokenizer_comes_with_its_template_and_without_the_weights(hub, monkeypatch):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_tokenizer_comes_with_its_template_and_without_the_weights(hub, monkeypatch, is_mirror):
+    hub.is_mirror = is_mirror
     folder = hugging_face_folder("bytes", CHATML)
     hub.repos["a/b"] = {"model.safetensors": "weights"} | {path.name: path.read_bytes() for path in folder.iterdir()}
     assert load_tokenizer("a/b").fingerprint == load_tokenizer(folder).fingerprint

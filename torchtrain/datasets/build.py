@@ -29,7 +29,7 @@ from torchtrain.datasets.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 SHARD_CHARS = 32 << 20
-_CALL_CHARS = 2 << 20  # for one call of the tokenizer, whose results take a hundred bytes a token
+_CALL_CHARS = 1 << 20  # for one call of the tokenizer, whose results take a hundred bytes a token
 _SEGMENT_COST = 32  # in characters, so that a shard of tiny records fits in memory too
 
 Built = tuple[list[CachedShard], Tally]
@@ -151,12 +151,18 @@ def _encode(
     """The tokens, the offsets at which documents open, and those at which tokens stop or start being targets."""
     costs = np.cumsum([_SEGMENT_COST + (len(s.content) if isinstance(s.content, str) else 0) for s in segments])
     bounds = [0, *(np.flatnonzero(np.diff(costs // _CALL_CHARS)) + 1), len(segments)]
+
+    def encode(span: tuple[int, int]) -> tuple[np.ndarray, list[int]]:
+        encoded = tokenizer.encode_segments(segments[slice(*span)])
+        return np.fromiter(chain.from_iterable(encoded), np.uint32), list(map(len, encoded))
+
     tokens, lengths = [], [0]
-    for start, stop in pairwise(bounds):
-        encoded = tokenizer.encode_segments(segments[start:stop])
-        tokens.append(np.fromiter(chain.from_iterable(encoded), np.uint32))
-        lengths += map(len, encoded)
-        report(first_byte + (last_byte - first_byte) * stop / len(segments))
+    # Two calls at once, so that one has the cores while Python unpacks the other's result.
+    with ThreadPoolExecutor(2) as pool:
+        for ids, counts in pool.map(encode, pairwise(bounds)):
+            tokens.append(ids)
+            lengths += counts
+            report(first_byte + (last_byte - first_byte) * (len(lengths) - 1) / len(segments))
     offsets = np.cumsum(lengths)[:-1]
     is_target = np.array([True] + [segment.is_target for segment in segments])
     opens = np.array([segment.opens for segment in segments])

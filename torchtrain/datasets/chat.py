@@ -29,8 +29,7 @@ class ChatFormat:
         names = {token: name for name, token in tokenizer.specials.items()}
         self._bos, self._eos = (names.get(i, "") if i is not None else "" for i in (tokenizer.bos_id, tokenizer.eos_id))
         self._names = re.compile("|".join(map(re.escape, tokenizer.specials)) or "(?!)")
-        # A space before a response belongs to its first word, as tokenizers see it.
-        self._marks = re.compile(f"( ?{_OPEN}|{_CLOSE}|{tokenizer.special_pattern or '(?!)'})")
+        self._marks = re.compile(f"({_OPEN}|{_CLOSE}|{tokenizer.special_pattern or '(?!)'})")
         self._template = _compile(tokenizer.chat_template) if tokenizer.chat_template else None
         # The marks would shield a response's outer white space from a template that trims it.
         probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": f"{_OPEN}\t"}]
@@ -39,26 +38,25 @@ class ChatFormat:
     def segments(self, turns: Turns, *, prompt: bool = False, all_targets: bool = False) -> list[Segment]:
         """One document, whose targets are the responses, each with the special token that ends it."""
         text = self._render([self._mark(turn) for turn in turns], prompt)
-        parts = self._marks.split(text.removesuffix(" ") if prompt else text)
+        # A space before a response belongs to its first word, as tokenizers see it.
+        parts = self._marks.split((text.removesuffix(" ") if prompt else text).replace(f" {_OPEN}", f"{_OPEN} "))
         segments: list[Segment] = []
         inside = ending = ended = continues = False
-        carried = ""
         # `inside` a response; `ending`: just after one; `ended`: a special token has closed the latest.
         for text, mark in zip(parts[::2], [*parts[1::2], ""], strict=True):
             special = self._tokenizer.specials.get(mark, self._tokenizer.specials.get(mark.strip()))
             ending = ending and special is not None and not text.strip()
             # A template that takes a response apart, to lay out its reasoning, may drop the opening mark.
             is_target = all_targets or inside or ending or mark == _CLOSE
-            if text := carried + text.replace(_BREAK, ""):
+            if text := text.replace(_BREAK, ""):
                 for piece in cut_text(text):
                     segments.append(Segment(piece, is_target, continues, not segments))
                     continues = True
-            carried = " " if mark == f" {_OPEN}" else ""
             if special is not None:
                 segments.append(Segment(special, is_target, False, not segments))
                 continues = not self._tokenizer.prefix_after_special
             ended = ending or (ended and mark != _CLOSE)
-            inside, ending = mark.endswith(_OPEN) or (inside and mark != _CLOSE), mark == _CLOSE
+            inside, ending = mark == _OPEN or (inside and mark != _CLOSE), mark == _CLOSE
         if not prompt and not any(segment.is_target for segment in segments):
             raise BadRecord("the tokenizer's chat template leaves out the responses", "Change tokenizer.path")
         if not prompt and not ended and self._tokenizer.eos_id is not None and turns[-1]["role"] == "assistant":

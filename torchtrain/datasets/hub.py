@@ -40,14 +40,13 @@ def download_tokenizer(name: str, models: Sequence[str], settings: Sequence[str]
     repo, revision, folder = _parse(name, "tokenizer.path")
 
     def fetch(file: str) -> str | None:
+        file = f"{folder}/{file}" if folder else file
         try:
-            return client.hf_hub_download(repo, file, revision=revision, subfolder=folder)
+            return client.hf_hub_download(repo, file, revision=revision)
         except client.errors.EntryNotFoundError as error:
             # A failed connection must not pass for a file that is not there, or a chat template would go missing.
-            unasked = isinstance(error, client.errors.LocalEntryNotFoundError) and not client.constants.HF_HUB_OFFLINE
-            if unasked and not client.try_to_load_from_cache(
-                repo, f"{folder}/{file}" if folder else file, revision=revision
-            ):
+            answered = 404 in (_status(error), _status(error.__cause__)) or client.constants.HF_HUB_OFFLINE
+            if not answered and not client.try_to_load_from_cache(repo, file, revision=revision):
                 raise
             return None
 
@@ -138,9 +137,12 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _failed(key: str, name: str, error: Exception) -> UserError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
+    if (status := _status(error) or _status(error.__cause__)) in (401, 403, 404):
         reason = f"the hub answered {status}. Check the name; for a gated or private repository, set HF_TOKEN"
     else:
         reason = f"it could not be fetched from the hub: {(str(error) or repr(error)).splitlines()[0].rstrip('.')}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
-from torchtrain.datasets.records import Layout, plain
+from torchtrain.datasets.records import Layout
 from torchtrain.datasets.streams import MAX_RECORD_CHARS, BadRecord, numbered_lines, too_long
 
 _DELIMITERS = ",;\t|"
@@ -37,7 +37,7 @@ def read_csv(text: IO[str], layout: Layout) -> Iterator[tuple[int, Any]]:
     for number, cells in _rows(lines, delimiter, header.is_padded):
         if isinstance(cells, BadRecord):
             yield number, cells
-        elif not any(map(str.strip, cells)) or (len(names) > 1 and list(map(plain, cells)) == list(map(plain, names))):
+        elif not any(map(str.strip, cells)) or (len(names) > 1 and cells == header.cells):
             continue  # a blank row, or the header again where files were joined
         elif len(cells) < named or any(map(str.strip, cells[len(names) :])):
             problem = f"the row has {len(cells)} cell{'s' * (len(cells) != 1)} and the header {len(names)}"

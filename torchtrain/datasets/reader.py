@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import re
 import runpy
 import zlib
 from collections.abc import Generator, Iterator
@@ -11,12 +12,17 @@ from typing import Any
 from torchtrain.config.data import ReadOptions
 from torchtrain.datasets.read_csv import read_csv
 from torchtrain.datasets.read_json import read_json
+from torchtrain.datasets.read_parquet import read_parquet
 from torchtrain.datasets.read_text import read_text
 from torchtrain.datasets.records import Layout, Record
 from torchtrain.datasets.sources import DataFile
-from torchtrain.datasets.streams import LFS_POINTER, BadRecord, open_text
-from torchtrain.errors import UserError, import_extra
+from torchtrain.datasets.streams import LFS_POINTER, BadRecord, damaged, open_text
+from torchtrain.errors import UserError
 
+# How JSON Lines begins under another name, and a table that a spreadsheet saved as .txt.
+_RECORDS = re.compile(
+    r'\{(?=").*"(text|messages|conversations|instruction)": ?["\[]|(\w+\t)+text\s|text\t\w', re.IGNORECASE
+)
 _PHRASES = {
     "empty": "left out {n:,} empty record{s}",
     "unanswered": "left out {n:,} record{s} with no response, which data.train_on_prompts = true would keep",
@@ -64,8 +70,10 @@ class Reader:
                 yield from self._read(file, self._raw)
             except BadRecord as bad:
                 self.reject(file, bad, rest=True)
-            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                self.reject(file, BadRecord(f"the file is truncated or damaged ({error})", "Fetch it again"), rest=True)
+            except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+                if getattr(error, "errno", None):  # the disk's fault, which must not be cached as the file's
+                    raise UserError(f"cannot read {file.path}: {error}.") from None
+                self.reject(file, damaged(error), rest=True)
         self._bytes_before += file.size
 
     def reject(self, file: DataFile, bad: BadRecord, line: int | None = None, *, rest: bool = False) -> None:
@@ -84,7 +92,7 @@ class Reader:
         if file.format == "topics":
             yield from map(Record, runpy.run_path(file.path)["topics"].values())
         elif file.format == "parquet":
-            yield from self._rows(file, layout, _read_parquet(raw, layout))
+            yield from self._rows(file, layout, read_parquet(raw, layout))
         else:
             with open_text(raw, self.options.encoding) as text:
                 if file.format == "text":
@@ -98,6 +106,8 @@ class Reader:
         for piece in pieces:
             if isinstance(piece, BadRecord):
                 self.reject(file, piece)
+            elif not continues and self.options.format == "auto" and _RECORDS.match(piece):
+                raise BadRecord("this looks like records, not prose", 'Set data.format to "json", "csv" or "text"')
             else:
                 yield Record(piece, continues=continues)
                 continues = True
@@ -118,14 +128,3 @@ class Reader:
                 self.tally.unanswered += 1
             else:
                 self.tally.empty += 1
-
-
-def _read_parquet(raw: io.BufferedReader, layout: Layout) -> Iterator[tuple[int, Any]]:
-    arrow = import_extra("pyarrow", "hf", "A Parquet file")
-    parquet = import_extra("pyarrow.parquet", "hf", "A Parquet file")
-    try:
-        table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        batches = table.iter_batches(256, columns=layout.columns(table.schema_arrow.names), use_threads=False)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-    except (arrow.ArrowException, UnicodeDecodeError) as error:
-        raise BadRecord(f"the file is truncated, damaged or not Parquet ({error})", "Fetch it again") from None

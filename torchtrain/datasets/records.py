@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torchtrain.config.data import ReadOptions
@@ -39,9 +40,10 @@ class Record(NamedTuple):
     line: int | None = None
 
 
-def plain(name: Any) -> str:
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
     """Field names match whatever their case and the space around them."""
-    return str(name).strip().lower()
+    return name.strip().lower()
 
 
 class Layout:

@@ -123,16 +123,16 @@ def _local_paths(name: str, key: str, configured_format: str, root: Path) -> lis
     seen: set[str] = set()
     found = (path for match in matches for path in (_walk(match, is_hidden, seen) if os.path.isdir(match) else [match]))
     everything = list(dict.fromkeys(found))  # `folder/**` matches a file and the folders above it
-    paths = [path for path in everything if not is_beside_data(path)]
-    if configured_format == "auto" and any(format_of(path) not in (None, "text") for path in paths):
-        # Beside tables, a script or a picture is not a document.
-        paths = [path for path in paths if format_of(path)]
+    formats = {path: format_of(path) for path in everything if not is_beside_data(path)}
+    # Beside tables, a script or a picture is not a document.
+    has_tables = configured_format == "auto" and not {None, "text"}.issuperset(formats.values())
+    paths = [path for path, format in formats.items() if format or not has_tables]
     if not paths:
         raise UserError(f"{key} = {name!r} has no data files{_list(everything, ', only ')}. Name a file to read it.")
     if left_out := sorted(set(everything) - set(paths)):
         level = logging.INFO if all(map(is_beside_data, left_out)) else logging.WARNING
         logger.log(level, "%s: left out as not being data%s", name, _list(left_out, ": "))
-    splits = {split_of(os.path.basename(path)): path for path in paths if format_of(path) != "text"}
+    splits = {split_of(os.path.basename(path)): path for path in paths if formats[path] not in (None, "text")}
     if "train" in splits and (other := splits.get("validation") or splits.get("test")):
         logger.warning("%s = %r takes in %s beside the training files. A glob can leave it out.", key, name, other)
     return paths

@@ -42,6 +42,10 @@ def too_long(line: int | None = None) -> BadRecord:
     return BadRecord(f"a record has more than {MAX_RECORD_CHARS:,} characters", "Split it", line=line)
 
 
+def damaged(error: Exception) -> BadRecord:
+    return BadRecord(f"the file is truncated or damaged ({' '.join(str(error).split())})", "Fetch it again")
+
+
 def undecodable(encoding: str | None, line: int | None = None) -> BadRecord:
     mend = 'Set data.encoding to the file\'s encoding ("cp1252" is usual on Windows)'
     return BadRecord(f"the text is not valid {encoding or 'UTF-8'}", mend, line=line)
@@ -59,8 +63,10 @@ def check_text(text: str, encoding: str | None) -> str:
 
 
 def open_text(raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
-    stream = _decompressed(raw)
+    stream = decompressed(raw)
     head = stream.peek(_HEAD)[:_HEAD]
+    if encoding and codecs.lookup(encoding).name == "utf-16":  # Python's codec insists on a mark
+        encoding = "utf-16-be" if _guess_encoding(head) == "utf-16-be" else "utf-16-le"
     encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding or _guess_encoding(head))
     start = head.decode(encoding, "replace")
     kind = next((kind for magic, kind in _NOT_TEXT.items() if head.startswith(magic)), None)
@@ -82,7 +88,7 @@ def numbered_lines(text: IO[str], first: int = 1) -> Iterator[tuple[int, str | B
             pass
 
 
-def _decompressed(raw: io.BufferedReader) -> Any:
+def decompressed(raw: io.BufferedReader) -> Any:
     """By the first bytes and not the name, as browsers unpack files without renaming them."""
     head = raw.peek(10)
     if head.startswith(b"\x1f\x8b"):

@@ -19,7 +19,7 @@ from torchtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-SAMPLE_CHARS = 16 << 20
+SAMPLE_BYTES = 16 << 20
 _SAMPLE_FILES = 2000
 _FIXED_PIECES = 3 + 256  # unknown, BOS, EOS and the bytes
 
@@ -34,12 +34,12 @@ def trained_tokenizer(sources: Sequence[Source], contents: Sequence[str], vocab_
     for source in sources:
         if source.holds_tokens:
             raise UserError(f"{source.name} holds token ids. Set tokenizer.path to the tokenizer that made them.")
-    key = key_of(contents, [source.recipe for source in sources], vocab_size, SAMPLE_CHARS)
+    key = key_of(contents, [source.recipe for source in sources], vocab_size, SAMPLE_BYTES)
     path = root / "tokenizers" / f"{key}.model"
     if not path.exists():
         with claim(path, wait=True):
             if not path.exists():
-                sample = [text for source in sources for text in _sample(source, SAMPLE_CHARS // len(sources))]
+                sample = [text for source in sources for text in _sample(source, SAMPLE_BYTES // len(sources))]
                 logger.info(
                     "Training a tokenizer of up to %d pieces on %.1f MB", vocab_size, sum(map(len, sample)) / 1e6
                 )
@@ -59,7 +59,7 @@ def _sample(source: Source, budget: int) -> Iterator[str]:
                 turns = record.turns or ()
                 text = record.text + "\n\n".join(HEADINGS[turn["role"]] + turn["content"] for turn in turns)
                 yield from cut_text(text[: left + 1])
-                if (left := left - len(text)) < 0:
+                if (left := left - len(text.encode())) < 0:
                     break
 
 
