@@ -15,7 +15,7 @@ TIMEOUT = 300
 
 # Ranks fork from one process that has imported torch, which saves each of them several seconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torchtrain.parallelisms", "torch._dynamo", "torch.distributed.checkpoint", "pytest"])
+_context.set_forkserver_preload(["torchtrain.trainer", "torch._dynamo", "torch.utils.tensorboard", "pytest"])
 
 
 class Pool:

@@ -1,6 +1,9 @@
 """Small real training runs, for the tests that need one."""
 
+import io
+import itertools
 import json
+import logging
 import os
 import random
 import signal
@@ -8,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -15,7 +19,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from torchtrain import TorchtrainError, load_config, train
 from torchtrain.config import dump_config
+from torchtrain.step import train_step
 
+torch.set_num_threads(1)  # these models are too small to gain from more
 ROOT = Path(__file__).parents[1]
 # The scripts look for `python` on the PATH, and should find the one that runs the tests.
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -62,6 +68,29 @@ def train_or_error(config):
         return train(config)
     except TorchtrainError as error:
         return error
+
+
+def train_with_hook(config, hook, *arguments):
+    """`train_or_error`, with `hook(step, model, *arguments)` called before each step of this start, from 1."""
+    steps = itertools.count(1)
+
+    def hooked_step(model, *rest):
+        hook(next(steps), model, *arguments)
+        return train_step(model, *rest)
+
+    with mock.patch("torchtrain.trainer.train_step", hooked_step):
+        return train_or_error(config)
+
+
+def logged(function, *arguments):
+    """A function's result, and all that it logged at the levels that it shows."""
+    text = io.StringIO()
+    handler = logging.StreamHandler(text)
+    logging.getLogger("torchtrain").addHandler(handler)
+    try:
+        return function(*arguments), text.getvalue()
+    finally:
+        logging.getLogger("torchtrain").removeHandler(handler)
 
 
 def rows(folder):

@@ -182,8 +182,9 @@ def test_compile_with_document_masks(ranks, device, mode):
 
 
 @pytest.mark.slow
-def test_inductor_changes_nothing(ranks, device):
-    case = Case(replace(ODD, tie_embeddings=True), 13, 7, activation_checkpoint="selective", compile="inductor")
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_inductor_changes_nothing(ranks, device, mode):
+    case = Case(replace(ODD, tie_embeddings=True), 13, 7, activation_checkpoint=mode, compile="inductor")
     assert all(run["compiled_graphs"] == 1 for run in check(ranks, case, 2, 2, device))
 
 

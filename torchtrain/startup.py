@@ -41,7 +41,7 @@ class Run:
     config: JobConfig
     batch_size: int
     device: torch.device
-    mesh: DeviceMesh
+    dp: DeviceMesh
     peers: Peers
     corpus: Corpus
     model: Llama
@@ -122,7 +122,19 @@ def start_run(config: JobConfig) -> Iterator[Run]:
         saver = Saver(config.checkpoint, store, corpus.tokenizer, peers)
         peers.limit_waits(mesh)
         yield Run(
-            config, batch_size, device, mesh, peers, corpus, model, optimizer, state, manifest, saver, meter, outputs
+            config,
+            batch_size,
+            device,
+            mesh["dp"],
+            peers,
+            corpus,
+            model,
+            optimizer,
+            state,
+            manifest,
+            saver,
+            meter,
+            outputs,
         )
 
 

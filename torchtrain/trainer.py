@@ -50,7 +50,7 @@ def train(config: JobConfig) -> TrainResult:
 
 
 def _loop(run: Run, control: Control) -> None:
-    config, training, progress, dp = run.config, run.config.training, run.manifest.progress, run.mesh["dp"]
+    config, training, progress, dp = run.config, run.config.training, run.manifest.progress, run.dp
     host_batches = train_batches(
         run.corpus.train,
         seed=training.seed,
@@ -85,7 +85,7 @@ def _validation_due(run: Run) -> bool:
 
 def _report(run: Run, control: Control) -> None:
     """Write this step's row, if it has one. If a signal cuts its validation short, the resumed run does."""
-    progress, dp = run.manifest.progress, run.mesh["dp"]
+    progress, dp = run.manifest.progress, run.dp
     if (row := progress.unwritten_row) is None:
         return
     if run.corpus.validation is not None and _validation_due(run):

@@ -1,5 +1,6 @@
 """Activation checkpointing: recompute in backward what forward did not keep."""
 
+import logging
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -29,6 +30,8 @@ def apply_activation_checkpointing(blocks: Iterable[nn.Module], mode: Activation
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
         options["context_fn"] = partial(create_selective_checkpoint_contexts, _policy)
+        # torch.compile warns on every rank that in-place ops would be unsafe here, whether or not there are any.
+        logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_not_the_in_place_warning)
     for block in blocks:
         block.forward = partial(checkpoint, block.forward, **options)
 
@@ -44,3 +47,7 @@ def _narrows(matrix: Tensor) -> bool:
     # By this rank's shard: a row-parallel product is a whole-width partial sum, and its reduce-scatter is kept instead.
     inputs, outputs = getattr(matrix, "_local_tensor", matrix).shape
     return outputs <= inputs
+
+
+def _is_not_the_in_place_warning(record: logging.LogRecord) -> bool:
+    return "Detected that context_fn is passed" not in record.getMessage()

@@ -2,7 +2,7 @@
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -58,13 +58,26 @@ def parallelize_llama(
     model.config.check_tensor_parallel_degree(mesh["tp"].size())
     apply_tensor_parallel(model, mesh, llama_tp_plan())
     model.tie_weights()  # tensor parallelism made two parameters of one, and FSDP must see one
-    apply_activation_checkpointing(model.layers, activation_checkpoint)
+    # Selective checkpointing goes inside the compiled graph, where it steers what the compiler keeps. Full goes around
+    # it, because torch 2.13 fails to compile a graph that has DTensors and recomputes attention.
+    if activation_checkpoint != "full":
+        apply_activation_checkpointing(model.layers, activation_checkpoint)
     if compile:
-        for block in model.layers:  # the blocks are alike, so they share one compilation
-            block.forward = torch.compile(block.forward, backend=compile_backend)
+        _compile_blocks(model, compile_backend)
+    if activation_checkpoint == "full":
+        apply_activation_checkpointing(model.layers, "full")
     # On its own, the head's gradient is reduced while the blocks compute theirs. A tied one stays with the embedding.
     blocks = [*model.layers] if model.config.tie_embeddings else [*model.layers, model.output]
     # The RoPE table and the loss scale must stay float32.
     return apply_fsdp(
         model, mesh, blocks, precision=precision, reshard_after_forward=reshard_after_forward, cast_inputs=False
     )
+
+
+def _compile_blocks(model: Llama, backend: str) -> None:
+    """The blocks are alike, so they share one compilation."""
+    for block in model.layers:
+        block.forward = torch.compile(block.forward, backend=backend)
+    if isinstance(model.tok_embeddings.weight, DTensor):
+        # Until an op waits for it, a collective's result has a type of its own, for which block 0 would compile apart.
+        model.tok_embeddings.register_forward_hook(lambda module, tokens, x: x.clone())

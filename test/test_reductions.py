@@ -1,0 +1,115 @@
+import math
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from test_any_mesh import CASES, ODD, Case, build, mesh_of, micro_batches
+from torch.distributed.tensor.parallel import ColwiseParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchtrain.metrics.steps import StepResult, read_back
+from torchtrain.parallelisms import apply_tensor_parallel, dist_max, dist_mean, dist_sum
+from torchtrain.step import train_step
+
+
+def reduce_own_rank(dp, tp, device):
+    mesh, rank = mesh_of(dp, tp, device), dist.get_rank()
+    assert mesh.mesh_dim_names == ("dp", "tp") and mesh.shape == (dp, tp)
+    tensor = torch.tensor(float(rank), device=device)
+    results = [[f(x, mesh["dp"]) for f in (dist_sum, dist_mean, dist_max)] for x in (rank, tensor)]
+    assert results[0] == results[1] and tensor == rank and all(type(x) is float for x in results[1])
+    return results[0]
+
+
+def test_reductions_over_dp_leave_tp_peers_apart(ranks, device):
+    assert ranks(4, device)(reduce_own_rank, 2, 2, device) == [[2, 1, 2], [4, 2, 3], [2, 1, 2], [4, 2, 3]]
+
+
+def test_reductions_over_a_dp_of_one_give_the_ranks_own_value(ranks, device):
+    assert ranks(4, device)(reduce_own_rank, 1, 4, device) == [[rank] * 3 for rank in range(4)]
+
+
+def edge_cases():
+    mesh = mesh_of(2, 2, "cpu")
+    for reduce in (dist_sum, dist_mean, dist_max):
+        with pytest.raises(ValueError, match=r'pass mesh\["dp"\]'):
+            reduce(1.0, mesh)
+    with pytest.raises(ValueError, match="no such module"):
+        apply_tensor_parallel(torch.nn.Sequential(torch.nn.Linear(2, 2)), mesh, {"*.up": ColwiseParallel()})
+    return dist_sum(2**40 + 1, mesh["dp"]), math.isnan(dist_max(math.nan if dist.get_rank() > 1 else 1, mesh["dp"]))
+
+
+def test_a_2d_mesh_is_refused_large_counts_are_exact_and_nan_shows(ranks):
+    assert ranks(4)(edge_cases) == [(2**41 + 2, True)] * 4
+
+
+def figures_of_uneven_ranks():
+    loss_sum, count = [(2.0, 2), (18.0, 6)][dist.get_rank() // 2]
+    result = StepResult(torch.tensor(loss_sum), torch.tensor(count), torch.ones(()), torch.ones(()), lr=0.1)
+    (figures,) = read_back([result], mesh_of(2, 2, "cpu")["dp"])
+    return figures.loss, figures.max_loss, figures.n_targets
+
+
+def test_the_loss_is_no_mean_of_means(ranks):
+    assert ranks(4)(figures_of_uneven_ranks) == [(2.5, 3.0, 8)] * 4  # 2 tokens at loss 1 and 6 at loss 3
+
+
+class Watch(TorchDispatchMode):
+    """Sees every operator, whichever Python function called it: collectives with their ranks, and host reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.collectives, self.reads = [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(issubclass(kind, torch.distributed.tensor.DTensor) for kind in types):
+            return NotImplemented  # comes back as the plain operators that it is made of
+        if op.namespace == "c10d":
+            group = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
+            self.collectives.append((op.__name__.split(".")[0], dist.get_process_group_ranks(group)))
+        elif op.namespace == "_c10d_functional" and isinstance(args[-1], str):
+            group = dist.distributed_c10d._resolve_process_group(args[-1])
+            self.collectives.append((op.__name__.split(".")[0], dist.get_process_group_ranks(group)))
+        self.reads += op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        return op(*args, **(kwargs or {}))
+
+
+def watched_step(case):
+    mesh = mesh_of(2, 2, "cpu")
+    model, optimizer = build(case, mesh)
+    train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=1e-3)
+    batches, dp = micro_batches(case, 1, mesh), mesh["dp"]
+    forbidden = mock.Mock(side_effect=AssertionError("the host read a tensor"))
+    with Watch() as step, mock.patch.multiple(torch.Tensor, tolist=forbidden, numpy=forbidden):
+        result = train_step(model, optimizer, batches, dp, lr=1e-3)
+    with Watch() as metric:
+        read_back([result], mesh["dp"])
+    return step.collectives, step.reads, metric.collectives
+
+
+def test_the_loss_metric_of_a_real_step_uses_only_the_dp_group(ranks):
+    for rank, (step, _, metric) in enumerate(ranks(4)(watched_step, Case())):
+        dp_group = [rank % 2, rank % 2 + 2]
+        assert metric == [("allgather_", dp_group)]
+        assert step[0] == ("allreduce_", dp_group)  # the count of targets
+        assert [name for name, group in step if len(group) == 4] == ["allreduce_"]  # the gradient's norm
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_step_never_makes_the_host_wait_for_the_device(ranks, precision):
+    case = replace(CASES["accumulated"], precision=precision, micro=2)
+    assert [reads for _, reads, _ in ranks(4)(watched_step, case)] == [0] * 4
+
+
+def loss_with_a_zeroed_head():
+    mesh, case = mesh_of(1, 4, "cpu"), Case(ODD)
+    model, optimizer = build(case, mesh)
+    model.output.weight.detach().zero_()
+    result = train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=0.0)
+    return read_back([result], mesh["dp"])[0].loss
+
+
+def test_a_zeroed_head_gives_the_log_of_the_vocabulary(ranks):
+    assert ranks(4)(loss_with_a_zeroed_head) == pytest.approx([5.5491] * 4, abs=1e-4)
