@@ -1,0 +1,138 @@
+"""The commands that users type, as real processes."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from runs import ROOT, Job, as_file, curve, rows, run, small
+from test_optim import REFERENCE_RATES
+
+from torchtrain import train
+
+SCRIPT = ROOT / "run_llama_train.sh"
+ENDLESS = {"training__steps": 100_000, "lr_scheduler__decay_type": "constant"}
+
+
+def checkout_with_spaces(folder, extra_line=""):
+    """A copy of the project, whose train.py runs `extra_line` before it trains."""
+    root = folder / "my fork"
+    for name in ("torchtrain", "scripts", "train_configs"):
+        shutil.copytree(ROOT / name, root / name)
+    for name in ("run_llama_train.sh", "pyproject.toml"):
+        shutil.copy(ROOT / name, root)
+    call = "torchtrain.train(config)"
+    (root / "train.py").write_text((ROOT / "train.py").read_text().replace(call, f"{extra_line}\n        {call}"))
+    return root / "run_llama_train.sh"
+
+
+@pytest.mark.slow
+def test_the_readmes_debug_runs_print_the_same_falling_losses_and_nothing_stray(tmp_path):
+    assert "./run_llama_train.sh train_configs/debug_2d.toml" in (ROOT / "README.md").read_text()
+    losses = {}
+    for name, arguments in (("debug_2d", ["train_configs/debug_2d.toml"]), ("debug_model", [])):
+        status, output = run([SCRIPT, *arguments], tmp_path, CUDA_VISIBLE_DEVICES="")
+        assert status == 0 and "18,089,216 parameters" in output, output
+        assert all(re.match(r"\d\d:\d\d:\d\d \w", line) for line in output.splitlines()), output
+        assert len(re.findall(r"loss: .* grad_norm: .* lr: .* tokens/s: .* mfu: .* memory: .* left: ", output)) == 10
+        assert "average iteration time" in output and "peak memory" in output
+        logged = rows(tmp_path / "outputs" / name)
+        assert [row["lr"] for row in logged] == pytest.approx(REFERENCE_RATES, abs=1e-8)
+        losses[name] = [row["loss"] for row in logged]
+    assert losses["debug_2d"] == pytest.approx(losses["debug_model"], abs=1e-5)
+    assert losses["debug_2d"][-1] < losses["debug_2d"][0] - 0.3
+    assert len(os.listdir(tmp_path / "outputs/debug_2d/profiling/traces/iteration_10")) == 4
+    assert len(os.listdir(tmp_path / "outputs/debug_model/profiling/traces/iteration_10")) == 2
+
+
+def test_the_script_honours_its_variables_and_flags_from_anywhere_with_spaces(tmp_path):
+    script = checkout_with_spaces(tmp_path, "import os; assert os.environ['USE_LIBUV'] == '1'")
+    config = as_file(small(tmp_path / "a run"))
+    variables = {"NGPU": "3", "LOG_RANK": "0,2", "CONFIG_FILE": config.name}
+    status, output = run([script, "--training.steps", "2", "--job.description", "two words"], tmp_path, **variables)
+    assert status == 0 and "dp 3 x tp 1" in output and "two words" in output, output
+    assert {line[:8] for line in output.splitlines()} == {"[rank0] ", "[rank2] "}
+    assert len(rows(tmp_path / "a run")) == 2
+
+
+def test_a_crash_on_a_rank_that_is_not_logged_shows_its_cause(tmp_path):
+    script = checkout_with_spaces(tmp_path, "import os; assert os.environ['RANK'] == '0', 'the cause'")
+    status, output = run([script, as_file(small(tmp_path / "run"))], tmp_path)
+    assert status == 1 and "rank 1 crashed" in output and "AssertionError: the cause" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "expected"),
+    [
+        (["--training.seq_length=4"], {}, "Did you mean training.seq_len?"),
+        (["--parallelism.tensor_parallel_degree=2"], {"NGPU": "3"}, "does not divide the world size, 3 ranks"),
+        ([], {"NGPU": "many"}, "should be a whole number"),
+        ([], {"LOG_RANK": "first"}, "LOG_RANK=first"),
+        (["--data.dataset=./absent.txt"], {}, "absent.txt"),
+    ],
+)
+def test_a_mistake_is_one_message_and_not_one_a_rank(tmp_path, flags, variables, expected):
+    status, output = run([SCRIPT, as_file(small(tmp_path / "run")), *flags], tmp_path, **variables)
+    (line,) = output.splitlines()
+    assert status == 2 and line.startswith("error: ") and expected in line
+
+
+def test_train_py_alone_is_the_whole_job_and_the_command_launches_ranks(tmp_path):
+    config = as_file(small(tmp_path / "alone", training__steps=3))
+    assert run([sys.executable, ROOT / "train.py", config], tmp_path)[0] == 0
+    command = [sys.executable, "-m", "torchtrain", "train", config, "--nproc", "2", "--job.dump_folder", "two"]
+    status, output = run(command, tmp_path)
+    assert status == 0 and "dp 2 x tp 1" in output
+    assert curve(tmp_path / "two") == [pytest.approx(row, abs=1e-5) for row in curve(tmp_path / "alone")]
+
+
+def test_prepare_builds_the_cache_that_training_uses_and_shows_documents(tmp_path):
+    config = small(tmp_path / "run", data__cache_folder=str(tmp_path / "cache"), training__steps=1)
+    status, output = run([sys.executable, "-m", "torchtrain", "prepare", as_file(config), "--show", "1"], tmp_path)
+    assert status == 0 and (tmp_path / "text.txt").read_text()[:60] in output
+    built = sorted((tmp_path / "cache").rglob("*"))
+    train(config)
+    assert built and sorted((tmp_path / "cache").rglob("*")) == built
+
+
+def test_signals_to_the_script_or_a_rank_and_kill_9_leave_no_process_and_lose_no_step(tmp_path):
+    config = small(tmp_path / "run", checkpoint__interval=2, **ENDLESS)
+    blows = [(signal.SIGTERM, None), (signal.SIGKILL, None), (signal.SIGINT, None), (signal.SIGUSR1, None)]
+    for number, rank in [*blows, (signal.SIGUSR1, 1)]:
+        with Job([SCRIPT, as_file(config)], tmp_path / "log") as job:
+            job.wait_for("saved")
+            ranks = job.ranks()
+            (job.process if rank is None else ranks[rank]).send_signal(number)
+            if number == signal.SIGTERM:
+                job.process.send_signal(number)  # as Slurm may
+            status = job.wait()
+            assert len(ranks) == 2 and not job.survivors()
+        if number != signal.SIGKILL:
+            assert status == 0 and "To resume" in job.output and "Traceback" not in job.output, job.output
+            assert f"saved at step {len(rows(config.dump_folder))}." in job.output
+    train(small(tmp_path / "whole", **ENDLESS | {"training__steps": len(rows(config.dump_folder))}))
+    keys = ["step", "loss", "tokens"]
+    assert curve(tmp_path / "run", keys) == [pytest.approx(row, abs=1e-4) for row in curve(tmp_path / "whole", keys)]
+
+
+@pytest.mark.parametrize(
+    ("number", "expected"),
+    [(signal.SIGKILL, "rank 1 was killed by SIGKILL"), (signal.SIGSTOP, "froze for job.timeout_seconds")],
+)
+def test_a_dead_or_frozen_rank_ends_the_job_with_a_message(tmp_path, number, expected):
+    config = small(tmp_path / "run", job__timeout_seconds=8.0, **ENDLESS)
+    with Job([SCRIPT, as_file(config)], tmp_path / "log") as job:
+        job.wait_for("loss")
+        job.ranks()[1].send_signal(number)
+        assert job.wait(timeout=120) != 0 and expected in job.output, job.output
+        assert not job.survivors()
+
+
+def test_missing_packages_are_found_without_importing_any():
+    script = ROOT / "scripts/missing_packages.py"
+    assert subprocess.check_output([sys.executable, script, "dev"], text=True) == ""
+    bare = subprocess.check_output([sys.executable, "-I", "-S", script, "dev"], text=True).split()
+    assert {"torch>=2.11", "pytest", "wandb", "tokenizers"} <= set(bare)
