@@ -128,7 +128,21 @@ def test_a_fine_tuned_model_keeps_its_context_its_template_and_its_end_of_turn(t
     assert their_tokenizer(tmp_path / "out").chat_template == tokenizer.chat_template
 
 
-def test_the_flags_set_type_shards_and_context(run, tmp_path):
+def test_a_template_that_we_cannot_render_is_passed_on(tmp_path):
+    save_random_llama(tmp_path / "llama")
+    (tmp_path / "llama/chat_template.jinja").write_text("{{ raise_exception('a system turn comes first') }}")
+    export(str(tmp_path / "llama"), tmp_path / "out")
+    assert "a system turn comes first" in their_tokenizer(tmp_path / "out").chat_template
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_a_message(run, tmp_path):
+    source = open_source(str(shutil.copytree(run / "checkpoint/step-2", tmp_path / "step-2")))
+    shutil.rmtree(tmp_path / "step-2")
+    with pytest.raises(UserError, match=r"cannot read .*step-2.*Try again"):
+        source.fill({"norm.weight": torch.empty(32)})
+
+
+def test_the_flags_set_type_and_context(run, tmp_path):
     export(str(run), tmp_path / "plain")
     main(["export", str(run), str(tmp_path / "half"), "--dtype=bfloat16", "--context-length=777", "--shard-mb=1"])
     plain, half = (load_file(tmp_path / name / "model.safetensors") for name in ("plain", "half"))

@@ -1,8 +1,8 @@
 """Models that exist already, as `model.init_from` and the commands name them."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -49,8 +49,10 @@ class ModelSource:
     def stop_ids(self, tokenizer: Tokenizer) -> list[int]:
         """The ends of a text, and the token that training puts after a response, which a chat template may choose."""
         exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        ends = [segment.content for segment in tokenizer.chat.segments(exchange) if segment.is_target][-1:]
-        return [token for token in dict.fromkeys([tokenizer.eos_id, *self.eos_ids, *ends]) if isinstance(token, int)]
+        ends: list[object] = [tokenizer.eos_id, *self.eos_ids]
+        with suppress(UserError):  # a template that we cannot render does not keep a model from plain text
+            ends += [segment.content for segment in tokenizer.chat.segments(exchange) if segment.is_target][-1:]
+        return [token for token in dict.fromkeys(ends) if isinstance(token, int)]
 
 
 def open_source(name: str, peers: Peers | None = None) -> ModelSource:
@@ -97,7 +99,7 @@ def _open_checkpoint(folder: Path, peers: Peers | None) -> ModelSource:
         raise UserError(f"{folder} is damaged: {damage}. Name another checkpoint's folder.") from None
 
     def fill(tensors: dict[str, Tensor]) -> None:
-        with warnings.catch_warnings():
+        with _together(None, f"read {folder}"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # it warns of what no_dist asks for
             dcp.load({"model": tensors}, checkpoint_id=folder, no_dist=True)
 
@@ -110,7 +112,7 @@ def _open_checkpoint(folder: Path, peers: Peers | None) -> ModelSource:
     inherited = manifest.config.model.init_from and settings.exists() and read_json(settings).get("model_max_length")
     if isinstance(inherited, int) and inherited < 10**9:  # transformers writes 1e30 for "unknown"
         context = max(context, inherited)
-    if scaling := manifest.shape.rope_scaling:
+    elif scaling := manifest.shape.rope_scaling:
         context = max(context, round(scaling.factor * scaling.original_max_position_embeddings))
     return ModelSource(folder, manifest.shape, context, folder / TOKENIZER_FOLDER, load_into, fill, manifest.config)
 
@@ -130,8 +132,15 @@ def _open_hugging_face(folder: Path, peers: Peers | None) -> ModelSource:
     return ModelSource(folder, shape, context, _tokenizer_in(folder), load_into, fill, eos_ids=read_stop_ids(folder))
 
 
-def _together(peers: Peers | None, task: str) -> AbstractContextManager[None]:
-    return peers.together(task, patient=True) if peers else nullcontext()  # one rank may download for hours
+@contextmanager
+def _together(peers: Peers | None, task: str) -> Iterator[None]:
+    with peers.together(task, patient=True) if peers else nullcontext():  # one rank may download for hours
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"cannot {task}: {error}.") from None
+        except dcp.CheckpointException as error:  # a run that still trains may have pruned it by now
+            raise UserError(f"cannot {task}: {error.failures[0][0]}. Try again.") from None
 
 
 def _is_checkpoint(folder: Path) -> bool:
