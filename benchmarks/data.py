@@ -58,8 +58,9 @@ def bare_seconds(tokenizer: Path, texts: list[str]) -> float:
         from tokenizers import Tokenizer
 
         model = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
+        encode = model.compile().encode_batch if hasattr(model, "compile") else model.encode_batch_fast
         started = time.perf_counter()
-        model.encode_batch_fast(texts, add_special_tokens=False)
+        encode(texts, add_special_tokens=False)
     else:
         from sentencepiece import SentencePieceProcessor
 
