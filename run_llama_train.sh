@@ -3,10 +3,11 @@
 #   NGPU=4          ranks to start (default: dp x tp if the config fixes both, else the GPUs, else 2 on the CPU)
 #   LOG_RANK=0,1    ranks that print their log (default: 0); any rank prints its own crash
 #   CONFIG_FILE=x   the config, if no argument names one (default: train_configs/debug_model.toml)
+#   LAUNCHER=monarch  start the ranks with Monarch instead
 set -euo pipefail
 root=$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")
 source "$root/scripts/environment.sh"
-find_python
+if [[ ${LAUNCHER:-} == monarch ]]; then find_python monarch; else find_python; fi
 
 # Paths start at the working directory, but a shipped config is found from anywhere.
 shipped() { if [[ ! -e $1 && -f $root/$1 ]]; then echo "$root/$1"; else echo "$1"; fi; }
@@ -17,4 +18,5 @@ fi
 export USE_LIBUV=1
 # exec, so that a signal to this script reaches the ranks.
 exec "$PYTHON" -P -m torchtrain train --script "$root/train.py" ${NGPU:+--nproc "$NGPU"} \
+    ${LAUNCHER:+--launcher "$LAUNCHER"} \
     --default-config "$(shipped "${CONFIG_FILE:-$root/train_configs/debug_model.toml}")" "$@"

@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         "--nproc", type=_count, metavar="N", help="ranks (default: dp x tp if both are fixed, else the GPUs, else 2)"
     )
     train.add_argument("--script", help="run this on each rank, such as your own copy of train.py")
+    train.add_argument("--launcher", choices=["torchrun", "monarch"], default="torchrun", help="what starts the ranks")
     train.add_argument("--default-config", metavar="CONFIG", help="use this if no CONFIG is given")
     config = add("config", _config, **_takes_config("torchtrain config"))
     config.add_argument("--schema", action="store_true", help="print the JSON Schema instead")
@@ -108,8 +109,12 @@ def _train(options: argparse.Namespace, rest: list[str]) -> int:
         from torchtrain.launch.local import count_processes, launch_local
 
         n_processes = count_processes(config, options.nproc)
+        command = [options.script] if options.script else ["-m", "torchtrain", "train"]
+        if options.launcher == "monarch":
+            from torchtrain.launch.monarch.job import launch
+
+            return launch([f"--nproc-per-node={n_processes}", *command, *rest])
         if options.script or n_processes > 1:
-            command = [options.script] if options.script else ["-m", "torchtrain", "train"]
             return launch_local([*command, *rest], n_processes)
     torchtrain.train(config)
     return 0

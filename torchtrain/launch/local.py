@@ -55,8 +55,7 @@ def torchrun(options: Sequence[str], command: Sequence[str]) -> int:
     module = ["--module"] if command[0] == "-m" else []
     arguments = run.parse_args([*options, *module, "--", *command[len(module) :]])
 
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
-    for number in (*STOP_SIGNALS, *hang_up):
+    for number in signals_to_pass_on():
         signal.signal(number, _pass_on)
     # Off the main thread torchrun sets no handlers of its own, which would kill the ranks 30 s after a signal.
     outcome = in_background(lambda: run.run(arguments))
@@ -68,6 +67,11 @@ def torchrun(options: Sequence[str], command: Sequence[str]) -> int:
     except ChildFailedError as error:
         return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
     return 0
+
+
+def signals_to_pass_on() -> list[signal.Signals]:
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+    return [*STOP_SIGNALS, *hang_up]
 
 
 def _pass_on(number: int, _: Any) -> None:

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.errors import TorchtrainError
 from torchtrain.runtime.environment import Ranks
+from torchtrain.runtime.network import choose_gloo_interface
 
 T = TypeVar("T")
 
@@ -84,6 +85,8 @@ def join_job(device: torch.device, ranks: Ranks, timeout_seconds: float) -> Iter
     if ours:
         if ranks.size == ranks.local_size:  # loopback works whatever the host name resolves to
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        else:
+            choose_gloo_interface()
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=dist.HashStore() if ranks.size == 1 else None,

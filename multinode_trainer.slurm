@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Train on a Slurm cluster. From the checkout:
+#   sbatch --nodes=20 --time=24:00:00 multinode_trainer.slurm [CONFIG] [--section.key VALUE ...]
+# It starts a rank for each GPU of the allocation, and reads NGPU, LOG_RANK and CONFIG_FILE as run_llama_train.sh does.
+# To submit from another folder, set TORCHTRAIN_ROOT to the checkout.
+
+#SBATCH --job-name=torchtrain
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Seconds before the time limit at which to stop. They must cover a step and a save.
+#SBATCH --signal=B:USR1@300
+
+# ---- Site settings: yours go here. The lines below are examples. ----------------------------------------------------
+##SBATCH --partition=gpu --account=my-lab
+# module load cuda
+# source ~/envs/torchtrain/bin/activate
+# export NCCL_SOCKET_IFNAME=ib0 NCCL_DEBUG=WARN
+# export FI_PROVIDER=efa LD_LIBRARY_PATH=/opt/amazon/efa/lib:$LD_LIBRARY_PATH  # AWS EFA
+# ---- End of site settings. ------------------------------------------------------------------------------------------
+
+set -euo pipefail
+warned="" step=""
+trap 'warned=1; [[ -z $step ]] || kill -USR1 "$step" 2>/dev/null || true' USR1  # srun passes it on
+trap : TERM  # Slurm sends this to the ranks too, and the job must last until they have saved
+
+# Slurm runs a copy of this file, so $0 does not lead to the checkout.
+root=${TORCHTRAIN_ROOT:-${SLURM_SUBMIT_DIR:?start this with sbatch}}
+if [[ ! -f $root/scripts/environment.sh ]]; then
+    echo "error: $root is not the torchtrain checkout. Submit from there, or set TORCHTRAIN_ROOT." >&2
+    exit 2
+fi
+source "$root/scripts/environment.sh"
+find_python
+export USE_LIBUV=1
+if [[ ${1:-} != [!-]* && " $*" != *" --job.config_file"* && " $*" != *".toml"* ]]; then
+    set -- "${CONFIG_FILE:-$root/train_configs/debug_model.toml}" "$@"
+fi
+# A mistake in the config is told here, once, and not by every node.
+resolved=$("$PYTHON" -P -m torchtrain config "$@")
+
+status=1
+if [[ -z $warned ]]; then
+    srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1 \
+        "$PYTHON" -P -m torchtrain.launch.slurm "$root/train.py" "$@" &
+    step=$!
+    # A signal ends a wait early.
+    while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
+    wait "$step" && status=0 || status=$?
+fi
+
+# After scancel or scontrol requeue the job is no longer RUNNING, and Slurm has decided what becomes of it.
+job=$(scontrol show job "$SLURM_JOB_ID")
+if [[ $job == *JobState=RUNNING* && (-n $warned || $job =~ PreemptTime=[0-9]) ]]; then
+    if [[ $(sed -n '/^\[checkpoint\]/,/^$/p' <<<"$resolved") != *"enable = true"* ]]; then
+        echo "Not requeued: with checkpoint.enable = false it would start again from step 1."
+    elif ((status != 0 && ${SLURM_RESTART_COUNT:-0} >= 3)); then
+        echo "Not requeued: it was stopped before it could save. Is --time too short for it to start?"
+    else
+        echo "Requeueing job $SLURM_JOB_ID."
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+fi
+exit "$status"

@@ -1,0 +1,1 @@
+"""torchrun's interface, for any script, with Monarch as the process manager."""

@@ -1,0 +1,81 @@
+"""The actor that watches over one rank. The script gets its own process, since only a main thread takes signals."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import IO, NamedTuple
+
+from monarch.actor import Actor, endpoint
+
+# It leads the rank's process group, and kills that group when its input closes: also if this actor is killed.
+_GUARD = "trap '' TERM INT HUP QUIT USR1 USR2; echo; read _; kill -KILL 0"
+
+
+class News(NamedTuple):
+    lines: list[tuple[str, bytes]]  # since the last report, each with "stdout" or "stderr"
+    end: tuple[float, int] | None  # when the rank ended, and its status: negative for a signal
+
+
+class Supervisor(Actor):
+    @endpoint
+    def free_port(self) -> int:
+        with socket.create_server(("", 0)) as server:
+            return server.getsockname()[1]
+
+    @endpoint
+    def start(self, command: list[str], python: bool, folder: str, variables: dict[str, str]) -> None:
+        self.lines: deque[tuple[str, bytes]] = deque()
+        self.end: tuple[float, int] | None = None
+        pipe = subprocess.PIPE
+        self.guard = subprocess.Popen(["sh", "-c", _GUARD], stdin=pipe, stdout=pipe, process_group=0)
+        assert self.guard.stdout
+        self.guard.stdout.readline()  # signals no longer harm it
+        if python:
+            command = [os.environ.get("PYTHON_EXEC", sys.executable), "-u", *command]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HYPERACTOR_")}
+        threading.Thread(target=self._run, args=(command, folder, inherited | variables), daemon=True).start()
+
+    @endpoint
+    def report(self, signals: list[int]) -> News:
+        """Pass these signals on, and tell what has happened."""
+        for number in signals:
+            with suppress(ProcessLookupError):
+                os.killpg(self.guard.pid, number)
+        end = self.end  # read first, so that no line can come after it
+        return News([self.lines.popleft() for _ in range(len(self.lines))], end)
+
+    def _run(self, command: list[str], folder: str, environment: dict[str, str]) -> None:
+        try:
+            rank = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=self.guard.pid,
+            )
+        except OSError as error:
+            self.lines.append(("stderr", f"cannot start on {socket.gethostname()}: {error}\n".encode()))
+            self.end = time.time(), 127
+            return
+        streams = {"stdout": rank.stdout, "stderr": rank.stderr}
+        readers = [threading.Thread(target=self._read, args=stream, daemon=True) for stream in streams.items()]
+        for reader in readers:
+            reader.start()
+        status = rank.wait()
+        end = time.time(), status
+        self.guard.communicate()  # ends whatever the script left running
+        for reader in readers:
+            reader.join(5)  # a daemon that left the group may hold the pipe for ever
+        self.end = end
+
+    def _read(self, name: str, stream: IO[bytes]) -> None:
+        with stream:
+            for line in stream:
+                self.lines.append((name, line))

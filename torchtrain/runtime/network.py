@@ -1,0 +1,24 @@
+"""The address at which other nodes can reach this one, whose host name often resolves to 127.0.1.1."""
+
+import os
+import socket
+
+import psutil
+
+
+def address_towards(host: str) -> str:
+    """This machine's IPv4 address on the route to `host`."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # for UDP this only looks the route up, and sends nothing
+        return probe.getsockname()[0]
+
+
+def choose_gloo_interface() -> None:
+    """Have gloo listen on the interface that leads to the first node, unless the user has named one."""
+    try:
+        address = address_towards(os.environ["MASTER_ADDR"])
+    except (KeyError, OSError):
+        return  # as with IPv6, where gloo's own choice stands
+    for name, entries in psutil.net_if_addrs().items():
+        if not address.startswith("127.") and any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
