@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
 
 from torchtrain.config.schema import OptimizerSection
 from torchtrain.datasets import MicroBatch
 from torchtrain.models import Llama, LlamaConfig, loss
 from torchtrain.optim import Optimizer
 from torchtrain.parallelisms import ParallelDims, dist_sum, parallelize_llama
+from torchtrain.parallelisms.reductions import local
 from torchtrain.runtime.prefetch import to_device
 from torchtrain.step import train_step
 
@@ -109,25 +111,29 @@ def micro_batches(case, step, mesh):
     return batches
 
 
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
 def sharded_run(case, dp, tp, device):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     loss.CPU_CHUNK_TOKENS = loss.GPU_CHUNK_TOKENS = 29  # several chunks, the last one short
     mesh = mesh_of(dp, tp, device)
     model, optimizer = build(case, mesh)
-    run = {"weights": {name: p.full_tensor().detach().cpu().clone() for name, p in model.named_parameters()}}
+    run = {"weights": {name: whole(p).detach().cpu().clone() for name, p in model.named_parameters()}}
     run |= {"losses": [], "norms": []}
 
     def keep_raw_gradients(*_):
         scale = optimizer.loss_scale
-        run.setdefault("gradients", {n: (p.grad.full_tensor() / scale).cpu() for n, p in model.named_parameters()})
+        run.setdefault("gradients", {n: (whole(p.grad) / scale).cpu() for n, p in model.named_parameters()})
 
     optimizer.adam.register_step_pre_hook(keep_raw_gradients)
     for step in range(STEPS):
         result = train_step(model, optimizer, micro_batches(case, step, mesh), mesh["dp"], lr=LR)
         run["losses"].append(dist_sum(result.loss_sum, mesh["dp"]) / dist_sum(result.n_targets, mesh["dp"]))
         run["norms"].append(result.grad_norm.item())
-    run["own_norm_weights"] = [p.to_local().tolist() for name, p in model.named_parameters() if "norm" in name]
+    run["own_norm_weights"] = [local(p).tolist() for name, p in model.named_parameters() if "norm" in name]
     run["compiled_graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     run["graph_breaks"] = len(torch._dynamo.utils.counters["graph_break"])
     return run
@@ -189,7 +195,7 @@ def test_inductor_changes_nothing(ranks, device, mode):
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 3e-2), ("float16", 4e-3)])
-@pytest.mark.parametrize(("dp", "tp", "documents"), [(1, 1, False), (1, 1, True), (2, 2, False)])
+@pytest.mark.parametrize(("dp", "tp", "documents"), [(1, 1, False), (1, 1, True), (1, 2, False), (2, 2, False)])
 def test_half_precision_follows_float32(ranks, device, dp, tp, documents, precision, bound):
     case = Case(precision=precision, micro=3, documents=documents)
     run = check(ranks, case, dp, tp, device, bound)[0]
@@ -235,10 +241,10 @@ def shares_held(dp, tp):
 
 @pytest.mark.parametrize(("dp", "tp"), [(2, 2), (1, 4), (4, 1)])
 def test_a_rank_holds_its_share_of_weights_moments_and_sequence(ranks, dp, tp):
-    whole = 4 * sum(p.numel() for p in Llama(EVEN).parameters())
+    total = 4 * sum(p.numel() for p in Llama(EVEN).parameters())
     for weights, moments, positions in ranks(4)(shares_held, dp, tp):
-        assert weights == pytest.approx(whole / 4, rel=0.02)  # norms are not split over tp
-        assert moments == pytest.approx(2 * whole / 4, rel=0.02)
+        assert weights == pytest.approx(total / 4, rel=0.02)  # norms are not split over tp
+        assert moments == pytest.approx(2 * total / 4, rel=0.02)
         assert positions == [16 // tp] * 2
 
 

@@ -228,7 +228,7 @@ def test_several_nans_in_a_row_stop_the_run_and_keep_the_good_checkpoint(ranks, 
 
 def poison_an_unused_weight(step, model):
     if step == 4:
-        model.tok_embeddings.weight.detach().to_local()[0] = math.inf  # <unk>, which the text lacks
+        model.tok_embeddings.weight.detach()[0] = math.inf  # <unk>, which the text lacks
 
 
 def test_weights_that_are_not_finite_are_never_saved(tmp_path):

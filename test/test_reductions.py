@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
@@ -8,8 +9,10 @@ import torch.distributed as dist
 from test_any_mesh import CASES, ODD, Case, build, mesh_of, micro_batches
 from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from torchtrain.metrics.steps import StepResult, read_back
+from torchtrain.models import loss
 from torchtrain.parallelisms import apply_tensor_parallel, dist_max, dist_mean, dist_sum
 from torchtrain.step import train_step
 
@@ -61,22 +64,27 @@ class Watch(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.collectives, self.reads = [], 0
+        self.collectives, self.sizes, self.reads = [], [], 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(issubclass(kind, torch.distributed.tensor.DTensor) for kind in types):
             return NotImplemented  # comes back as the plain operators that it is made of
+        result, name = op(*args, **(kwargs or {})), op.__name__.split(".")[0]
+        group = None
         if op.namespace == "c10d":
             group = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
-            self.collectives.append((op.__name__.split(".")[0], dist.get_process_group_ranks(group)))
         elif op.namespace == "_c10d_functional" and isinstance(args[-1], str):
             group = dist.distributed_c10d._resolve_process_group(args[-1])
-            self.collectives.append((op.__name__.split(".")[0], dist.get_process_group_ranks(group)))
-        self.reads += op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-        return op(*args, **(kwargs or {}))
+        if group is not None:
+            self.collectives.append((name, dist.get_process_group_ranks(group)))
+            kind = next(kind for kind in ("gather", "scatter", "reduce") if kind in name)
+            self.sizes.append((kind, max(x.nbytes for x in tree_leaves((args, result)) if torch.is_tensor(x))))
+        self.reads += name in ("_local_scalar_dense", "nonzero")
+        return result
 
 
 def watched_step(case):
+    loss.CPU_CHUNK_TOKENS = 48
     mesh = mesh_of(2, 2, "cpu")
     model, optimizer = build(case, mesh)
     train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=1e-3)
@@ -86,11 +94,11 @@ def watched_step(case):
         result = train_step(model, optimizer, batches, dp, lr=1e-3)
     with Watch() as metric:
         read_back([result], mesh["dp"])
-    return step.collectives, step.reads, metric.collectives
+    return step.collectives, step.reads, metric.collectives, step.sizes
 
 
 def test_the_loss_metric_of_a_real_step_uses_only_the_dp_group(ranks):
-    for rank, (step, _, metric) in enumerate(ranks(4)(watched_step, Case())):
+    for rank, (step, _, metric, _) in enumerate(ranks(4)(watched_step, Case())):
         dp_group = [rank % 2, rank % 2 + 2]
         assert metric == [("allgather_", dp_group)]
         assert step[0] == ("allreduce_", dp_group)  # the count of targets
@@ -100,7 +108,31 @@ def test_the_loss_metric_of_a_real_step_uses_only_the_dp_group(ranks):
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_a_step_never_makes_the_host_wait_for_the_device(ranks, precision):
     case = replace(CASES["accumulated"], precision=precision, micro=2)
-    assert [reads for _, reads, _ in ranks(4)(watched_step, case)] == [0] * 4
+    assert [reads for _, reads, *_ in ranks(4)(watched_step, case)] == [0] * 4
+
+
+@pytest.mark.parametrize("reshard", [True, False])
+def test_a_2x2_step_has_only_the_collectives_that_it_needs(ranks, reshard):
+    layers, dim, vocabulary, tokens, half = 2, 64, 256, 6 * 16, 2  # of one dp rank, in bfloat16
+    activations = tokens * dim * half
+    # What one tp rank holds of each FSDP unit, in elements: matrices are halved, norms are not.
+    block = (2 * dim * dim + 2 * dim * 32 + 3 * dim * 96) // 2 + 2 * dim
+    head = vocabulary * dim // 2
+    rest = head + dim
+    expected = Counter()
+    # Attention and feed-forward gather the sequence and scatter it; the embedding only scatters and the head only
+    # gathers; and backward mirrors each.
+    expected["tp", "gather", activations] = expected["tp", "scatter", activations] = 4 * layers + 2
+    expected["tp", "gather", 2 * 48 * 4] = tokens // 48  # two floats a token, for the softmax of each chunk
+    expected["tp", "reduce", dim * 4] = 2 * layers + 1  # each norm's gradient
+    for size, count in ((block, layers), (head, 1), (rest, 1)):
+        expected["dp", "gather", size * half] += count * (2 if reshard and size == block else 1)
+        expected["dp", "scatter", size * 4] += count
+    expected["dp", "reduce", 8] = expected["all", "reduce", 8] = 1  # the count of targets; the gradient's norm
+
+    collectives, _, _, sizes = ranks(4)(watched_step, Case(precision="bfloat16", reshard=reshard))[0]
+    axes = {(0, 1): "tp", (0, 2): "dp", (0, 1, 2, 3): "all"}
+    assert Counter((axes[tuple(group)], *size) for (_, group), size in zip(collectives, sizes, strict=True)) == expected
 
 
 def loss_with_a_zeroed_head():

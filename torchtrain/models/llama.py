@@ -14,14 +14,26 @@ from torchtrain.models.rope import rope_table, rotate
 from torchtrain.models.weights import fill_parameters, initial_values
 
 
+class Linear(nn.Linear):
+    """Computes in its input's type, whatever the weights are kept in."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.to(input.dtype))
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
 class Attention(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.wq = nn.Linear(config.dim, config.dim, bias=False)
-        self.wk = nn.Linear(config.dim, config.kv_heads * config.head_dim, bias=False)
-        self.wv = nn.Linear(config.dim, config.kv_heads * config.head_dim, bias=False)
-        self.wo = nn.Linear(config.dim, config.dim, bias=False)
+        self.wq = Linear(config.dim, config.dim, bias=False)
+        self.wk = Linear(config.dim, config.kv_heads * config.head_dim, bias=False)
+        self.wv = Linear(config.dim, config.kv_heads * config.head_dim, bias=False)
+        self.wo = Linear(config.dim, config.dim, bias=False)
 
     def forward(self, x: Tensor, *, rope: Tensor, attend: Attend) -> Tensor:
         # The head count is left to the shape, since a tp rank holds only some of the heads.
@@ -34,9 +46,9 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.w1 = nn.Linear(config.dim, config.hidden_dim, bias=False)
-        self.w2 = nn.Linear(config.hidden_dim, config.dim, bias=False)
-        self.w3 = nn.Linear(config.dim, config.hidden_dim, bias=False)
+        self.w1 = Linear(config.dim, config.hidden_dim, bias=False)
+        self.w2 = Linear(config.hidden_dim, config.dim, bias=False)
+        self.w3 = Linear(config.dim, config.hidden_dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.w2(F.silu(self.w1(x)) * self.w3(x))
@@ -45,9 +57,9 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(config.dim, config.norm_eps)
+        self.attention_norm = RMSNorm(config.dim, config.norm_eps)
         self.attention = Attention(config)
-        self.ffn_norm = nn.RMSNorm(config.dim, config.norm_eps)
+        self.ffn_norm = RMSNorm(config.dim, config.norm_eps)
         self.feed_forward = FeedForward(config)
 
     def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
@@ -55,13 +67,13 @@ class Block(nn.Module):
         return x + self.feed_forward(self.ffn_norm(x))
 
 
-class OutputHead(nn.Linear):
+class OutputHead(Linear):
     """Logits, or with targets their summed loss. The chunks run inside one call, so FSDP gathers and reduces once."""
 
     def forward(self, input: Tensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0) -> Tensor:
         if targets is None:
             return super().forward(input)
-        return linear_cross_entropy(input, self.weight, targets, grad_scale=grad_scale)
+        return linear_cross_entropy(input, self.weight.to(input.dtype), targets, grad_scale=grad_scale)
 
 
 class Llama(nn.Module):
@@ -73,11 +85,12 @@ class Llama(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.config = config
+        self.compute_dtype: torch.dtype | None = None  # of the activations; None is the weights' type
         device = torch.get_default_device()
         with torch.device("meta"):  # skips torch's own initialisation, which would be overwritten
             self.tok_embeddings = nn.Embedding(config.vocab_size, config.dim)
             self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
-            self.norm = nn.RMSNorm(config.dim, config.norm_eps)
+            self.norm = RMSNorm(config.dim, config.norm_eps)
             self.output = OutputHead(config.dim, config.vocab_size, bias=False)
         self.tie_weights()
         if device.type != "meta":
@@ -117,6 +130,7 @@ class Llama(nn.Module):
         rope = rope_table(self.config, torch.arange(start, start + tokens.size(1), device=tokens.device))
         attend = causal_attention if document_starts is None else DocumentAttention(document_starts, tokens.device)
         x = self.tok_embeddings(tokens)
+        x = x.to(self.compute_dtype or x.dtype)
         for i, layer in enumerate(self.layers):
             x = layer(x, rope, cache[i] if cache else attend)
         return self.output(self.norm(x), targets, grad_scale)

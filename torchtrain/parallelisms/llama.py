@@ -8,14 +8,14 @@ from torch.distributed.tensor.parallel import (
     ParallelStyle,
     PrepareModuleInput,
     RowwiseParallel,
-    SequenceParallel,
 )
 
 from torchtrain.config.schema import ActivationCheckpoint, Precision
 from torchtrain.models import Llama
 from torchtrain.parallelisms.activation_checkpoint import apply_activation_checkpointing
 from torchtrain.parallelisms.fsdp import apply_fsdp
-from torchtrain.parallelisms.tensor_parallel import VocabParallelHead, apply_tensor_parallel
+from torchtrain.parallelisms.tensor_parallel import SequenceParallelNorm, VocabParallelHead, apply_tensor_parallel
+from torchtrain.runtime.device import compute_dtype
 
 
 def llama_tp_plan() -> dict[str, ParallelStyle]:
@@ -28,15 +28,15 @@ def llama_tp_plan() -> dict[str, ParallelStyle]:
     scatter_sequence = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
     return {
         "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False),
-        "layers.*.attention_norm": SequenceParallel(),
+        "layers.*.attention_norm": SequenceParallelNorm(),
         "layers.*.attention": gather_sequence,
         "layers.*.attention.w[qkv]": ColwiseParallel(),
         "layers.*.attention.wo": scatter_sequence,
-        "layers.*.ffn_norm": SequenceParallel(),
+        "layers.*.ffn_norm": SequenceParallelNorm(),
         "layers.*.feed_forward": gather_sequence,
         "layers.*.feed_forward.w[13]": ColwiseParallel(use_local_output=False),
         "layers.*.feed_forward.w2": scatter_sequence,
-        "norm": SequenceParallel(),
+        "norm": SequenceParallelNorm(),
         "output": VocabParallelHead(),
     }
 
@@ -54,6 +54,7 @@ def parallelize_llama(
     """Shard a Llama over a (dp, tp) mesh, in place. Gradients are averaged over dp.
 
     A model with weights keeps them. One on the meta device stays there, for `to_empty` and then `init_weights`.
+    An axis of size 1 costs nothing, so on a 1 x 1 mesh the parameters stay plain tensors.
     """
     model.config.check_tensor_parallel_degree(mesh["tp"].size())
     apply_tensor_parallel(model, mesh, llama_tp_plan())
@@ -66,6 +67,9 @@ def parallelize_llama(
         _compile_blocks(model, compile_backend)
     if activation_checkpoint == "full":
         apply_activation_checkpointing(model.layers, "full")
+    model.compute_dtype = compute_dtype(precision, mesh.device_type)
+    if mesh["dp"].size() == 1:  # with nothing to shard, FSDP would only copy each weight and gradient
+        return model if model.norm.weight.is_meta else model.to(mesh.device_type)
     # On its own, the head's gradient is reduced while the blocks compute theirs. A tied one stays with the embedding.
     blocks = [*model.layers] if model.config.tie_embeddings else [*model.layers, model.output]
     # The RoPE table and the loss scale must stay float32.

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+from torch.distributed.tensor.parallel import ParallelStyle, SequenceParallel, parallelize_module
 
 from torchtrain.models import linear_cross_entropy
 from torchtrain.parallelisms.mesh import axis
@@ -33,6 +33,23 @@ def apply_tensor_parallel(model: M, mesh: DeviceMesh, plan: Mapping[str, Paralle
     return model
 
 
+class SequenceParallelNorm(SequenceParallel):
+    """An RMSNorm on each rank's part of the sequence, whose gradient is summed over tp with or without FSDP."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        assert isinstance(module, nn.RMSNorm)
+        module.__class__ = _SummingNorm  # with a forward of its own, each block would be compiled apart
+        return super()._apply(module, device_mesh)
+
+
+class _SummingNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.float()
+        assert isinstance(weight, DTensor)
+        weight = weight.redistribute(placements=[Replicate()])  # nothing in forward; in backward, the all-reduce
+        return F.rms_norm(x, self.normalized_shape, weight.to(x.dtype), self.eps)
+
+
 class VocabParallelHead(ParallelStyle):
     """Splits an `OutputHead` by vocabulary. Its input is sharded by sequence; its loss or logits are whole."""
 
@@ -52,7 +69,7 @@ def _head_forward(
     head: nn.Linear, vocab_start: int, x: DTensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0
 ) -> Tensor:
     x = x.redistribute(placements=[Replicate()])
-    weight = head.weight
+    weight = head.weight.to(x.dtype)
     assert isinstance(weight, DTensor)
     if targets is None:
         return F.linear(x, weight).full_tensor()  # type: ignore[attr-defined]
