@@ -1,0 +1,70 @@
+"""What is measured, and the command that runs it on each trainer."""
+
+import json
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchtrain.config.flavors import FLAVORS, LlamaConfig
+
+HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: LlamaConfig
+    batch: int | None  # None: the largest that each trainer fits
+    seq_len: int
+    dp: int = 1
+    tp: int = 1
+
+
+_A = Workload(FLAVORS["debugmodel"], batch=8, seq_len=2048)
+WORKLOADS = {
+    "A": _A,
+    "B": Workload(LlamaConfig(dim=768, n_layers=12, n_heads=12, hidden_dim=2048, vocab_size=32000), 4, 1024),
+    "C-dp": replace(_A, dp=2),
+    "C-tp": replace(_A, tp=2),
+    "GPU": Workload(FLAVORS["llama3-1B"], batch=None, seq_len=4096),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: str
+    compile: bool
+    workload: Workload
+    steps: int
+    device: str
+    precision: str
+
+    @property
+    def n_processes(self) -> int:
+        return self.workload.dp * self.workload.tp
+
+    def command(self, folder: Path, peers_python: Path | None = None) -> list[str]:
+        work, shape = self.workload, self.workload.shape
+        names = ("dim", "n_layers", "n_heads", "hidden_dim", "vocab_size", "tie_embeddings")
+        sizes = {name: getattr(shape, name) for name in names} | {"n_kv_heads": shape.kv_heads}
+        if self.trainer == "torchtrain":
+            flags = {f"model.{name}": value for name, value in sizes.items()} | {
+                "job.dump_folder": folder,
+                "job.device": self.device,
+                "tokenizer.vocab_size": 32000,
+                "training.steps": self.steps,
+                "training.seq_len": work.seq_len,
+                "training.global_batch_size": work.batch,
+                "training.precision": self.precision,
+                "training.compile": self.compile,
+                "parallelism.tensor_parallel_degree": work.tp,
+                "parallelism.reshard_after_forward": False,
+                "checkpoint.enable": False,
+            }
+            train = [sys.executable, "-m", "torchtrain", "train", f"--nproc={self.n_processes}"]
+            return [*train, *(f"--{key}={value}" for key, value in flags.items())]
+        job = sizes | {name: getattr(work, name) for name in ("batch", "seq_len", "dp", "tp")}
+        job |= {name: getattr(self, name) for name in ("compile", "steps", "device", "precision")}
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launcher = [*torchrun, f"--nproc-per-node={self.n_processes}"] if self.n_processes > 1 else []
+        script = HERE / "peers" / f"run_{self.trainer}.py"
+        return [str(peers_python), *launcher, str(script), json.dumps(job | {"folder": str(folder)})]
