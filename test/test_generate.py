@@ -93,6 +93,7 @@ def test_text_streams_as_it_is_drawn_but_never_as_half_a_character(llama):
     assert list(tokens) == tokenizer.encode("x")
 
 
+@pytest.mark.slow
 def test_a_sentence_learnt_on_2x2_is_completed_by_one_process_with_no_group_and_no_trainer(ranks, tmp_path):
     sentence = "Seven naïve ranks shard a tiny llama, and none of them drops a token."
     (tmp_path / "data.jsonl").write_text((json.dumps({"text": sentence}) + "\n") * 20)

@@ -26,7 +26,7 @@ class Hub(BaseHTTPRequestHandler):
         path, files = self.path.split("?")[0], {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
         name = path.rpartition("/")[2]
         self.server.asked.append(path)
-        time.sleep(self.server.delays.pop() if self.server.delays else 0)
+        time.sleep(self.server.delays.pop() if self.server.delays and NAME in path else 0)
         if NAME not in path:
             self.answer(404, code="RepoNotFound")
         elif "/tree/" in path:
