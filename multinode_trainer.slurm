@@ -52,7 +52,7 @@ if [[ -z $warned ]]; then
 fi
 
 # After scancel or scontrol requeue the job is no longer RUNNING, and Slurm has decided what becomes of it.
-job=$(scontrol show job "$SLURM_JOB_ID")
+job=$(scontrol show job "$SLURM_JOB_ID") || job=""
 if [[ $job == *JobState=RUNNING* && (-n $warned || $job =~ PreemptTime=[0-9]) ]]; then
     if [[ $(sed -n '/^\[checkpoint\]/,/^$/p' <<<"$resolved") != *"enable = true"* ]]; then
         echo "Not requeued: with checkpoint.enable = false it would start again from step 1."

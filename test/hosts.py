@@ -112,6 +112,8 @@ def two_hosts(folder):
         for name in ADDRESSES:
             hosts.append(Host(name, folder))
             stack.callback(hosts[-1].power_off)
+            # Held open, or a dead host would take the other's end of the cable, and its address, with it.
+            stack.enter_context(open(f"/proc/{hosts[-1].init.pid}/ns/net", "rb"))
         # The cable's ends are made inside the hosts, so nothing has a name on this machine's own network.
         ends = [["eth0", "netns", str(host.init.pid)] for host in hosts]
         ip = shutil.which("ip", path=f"{PATH}:/usr/sbin")

@@ -27,6 +27,13 @@ def shell(text, *flags):
     return [*LAUNCH, "--nproc_per_node", "2", *flags, "--no-python", "bash", "-c", text]
 
 
+def start_worker(host):
+    worker = host.start([*WORKER, host.address], host.folder / f"{host.name}.log")
+    worker.wait_for("Monarch worker at")
+    worker.wait_for(lambda: ":26600" in host.run("ss", "--listening", "--tcp", "--numeric"))
+    return worker
+
+
 def remember_processes(job):
     job.known = psutil.Process(job.process.pid).children(recursive=True)
 
@@ -50,9 +57,8 @@ def test_the_run_script_trains_2x2_and_saves_at_a_signal(monarch, tmp_path):
 def test_two_hosts_train_and_their_workers_take_the_next_job(monarch, tmp_path):
     config = small(tmp_path / "run", **STEADY, **ENDLESS)
     with two_hosts(tmp_path) as hosts:
-        workers = [host.start([*WORKER, host.address], tmp_path / f"{host.name}.log") for host in hosts]
-        for host, worker in zip(hosts, workers, strict=True):
-            worker.wait_for(lambda host=host: ":26600" in host.run("ss", "--listening", "--tcp", "--numeric"))
+        for host in hosts:
+            start_worker(host)
         flags = ["--nnodes", "2", "--hosts", "10.77.0.1,node2:26600"]
         command = [*LAUNCH, *flags, ROOT / "train.py", as_file(config), "--training.steps", "3"]
         job = hosts[0].start(command, tmp_path / "train.log")
@@ -65,6 +71,22 @@ def test_two_hosts_train_and_their_workers_take_the_next_job(monarch, tmp_path):
         assert job.wait() == 1 and "error: Monarch lost a host" in job.output, job.output
         until(lambda: not hosts[0].ranks() + hosts[1].ranks())
     assert_curve_of_one_process(curve(config.dump_folder), tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_a_remote_rank_ends_once_its_launcher_is_gone(monarch, tmp_path):
+    impatient = (
+        "import sys; from torchtrain.launch.monarch import job; job._SECONDS_OF_SILENCE = 10; job.launch(sys.argv[1:])"
+    )
+    with two_hosts(tmp_path) as (here, there):
+        worker = start_worker(there)
+        flags = ["--hosts", "node2", "--no-python", "bash", "-c", "echo up; sleep 600"]
+        here.start([sys.executable, "-c", impatient, *flags], tmp_path / "log").wait_for("]: up")
+        (process,) = psutil.Process(worker.process.pid).children()
+        worker.known = process.children(recursive=True)
+        assert there.ranks()
+        here.power_off()
+        assert not worker.survivors(240) and process.is_running()
 
 
 def test_a_module_gets_the_arguments_and_variables_that_torchrun_gives(monarch, tmp_path):

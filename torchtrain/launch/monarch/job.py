@@ -8,6 +8,7 @@ import time
 from argparse import Namespace
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from torchtrain.errors import TorchtrainError, UserError, import_extra
@@ -16,6 +17,7 @@ from torchtrain.launch.monarch.options import parse_options
 from torchtrain.runtime.network import address_towards
 
 _SECONDS_TO_STOP = 5  # for the ranks that are left when one has failed
+_SECONDS_OF_SILENCE = 120  # after which remote ranks take the launcher for dead; Monarch needs up to 90 to miss a host
 
 
 def launch(argv: Sequence[str]) -> int:
@@ -38,12 +40,13 @@ def launch(argv: Sequence[str]) -> int:
     options.master_addr = options.master_addr or (addresses[0][0] if addresses else "127.0.0.1")
     processes = hosts.spawn_procs(per_host={"ranks": options.nproc_per_node})
     try:
-        ranks = processes.spawn("supervisor", Supervisor).flatten("rank")
-        status = _Job(options, ranks).run()
+        ranks = processes.spawn("supervisor", Supervisor, _SECONDS_OF_SILENCE if addresses else None).flatten("rank")
+        return _Job(options, ranks).run()
     except SupervisionError as error:
         raise TorchtrainError(f"Monarch lost a host or one of its processes: {error}") from None
-    processes.stop().get()  # the workers stay, for the next job
-    return status
+    finally:
+        with suppress(Exception):  # a host may be gone. The workers stay, for the next job
+            processes.stop().get(timeout=20)
 
 
 def _reachable(host: str, port: int) -> tuple[str, int]:
@@ -68,11 +71,11 @@ class _Job:
         options = self.options
         command = [*(["-m"] if options.module else []), *options.command]
         for restart in range(options.max_restarts + 1):
-            port = options.master_port or self.ranks.slice(rank=0).free_port.call_one().get()
+            free_port, *_ = self.ranks.free_port.call().get().values()  # this also waits until all are up
             for number in signals_to_pass_on():
                 signal.signal(number, self._note)
             for rank in range(self.size):
-                variables = self._variables(rank, port, restart)
+                variables = self._variables(rank, options.master_port or free_port, restart)
                 self.ranks.slice(rank=rank).start.call_one(command, not options.no_python, os.getcwd(), variables).get()
             status = self._watch()
             if status == 0 or self.signalled:

@@ -22,6 +22,12 @@ class News(NamedTuple):
 
 
 class Supervisor(Actor):
+    def __init__(self, patience: float | None) -> None:
+        """With a `patience`, this ends its rank and itself when the launcher has not called for that many seconds."""
+        self.called = threading.Event()
+        if patience:
+            threading.Thread(target=self._die_in_silence, args=(patience,), daemon=True).start()
+
     @endpoint
     def free_port(self) -> int:
         with socket.create_server(("", 0)) as server:
@@ -29,6 +35,7 @@ class Supervisor(Actor):
 
     @endpoint
     def start(self, command: list[str], python: bool, folder: str, variables: dict[str, str]) -> None:
+        self.called.set()
         self.lines: deque[tuple[str, bytes]] = deque()
         self.end: tuple[float, int] | None = None
         pipe = subprocess.PIPE
@@ -43,11 +50,19 @@ class Supervisor(Actor):
     @endpoint
     def report(self, signals: list[int]) -> News:
         """Pass these signals on, and tell what has happened."""
+        self.called.set()
         for number in signals:
             with suppress(ProcessLookupError):
                 os.killpg(self.guard.pid, number)
         end = self.end  # read first, so that no line can come after it
         return News([self.lines.popleft() for _ in range(len(self.lines))], end)
+
+    def _die_in_silence(self, seconds: float) -> None:
+        """Monarch leaves the processes of a killed launcher running on other hosts."""
+        self.called.wait()
+        while self.called.wait(seconds):
+            self.called.clear()
+        os._exit(1)
 
     def _run(self, command: list[str], folder: str, environment: dict[str, str]) -> None:
         try:
