@@ -1,4 +1,4 @@
-"""Whether a longer run or a larger accumulated batch costs more, and the loop's own cost: python -m benchmarks.growth"""
+"""What more steps, more accumulation and the loop itself cost: python -m benchmarks.growth"""
 
 import multiprocessing
 import os

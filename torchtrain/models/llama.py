@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,20 @@ class Attention(nn.Module):
         return self.wo(attend(rotate(q, rope), rotate(k, rope), v).flatten(2))
 
 
+class _Gate(torch.autograd.Function):
+    """silu(gate) * up. Autograd would keep silu(gate) as well, which is among a block's largest activations."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate) * up
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)
+
+
 class FeedForward(nn.Module):
     """SwiGLU, with Meta's names: w1 is the gate, w3 goes up and w2 down."""
 
@@ -51,7 +66,7 @@ class FeedForward(nn.Module):
         self.w3 = Linear(config.dim, config.hidden_dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.w2(F.silu(self.w1(x)) * self.w3(x))
+        return self.w2(_Gate.apply(self.w1(x), self.w3(x)))
 
 
 class Block(nn.Module):
