@@ -36,6 +36,7 @@ class Case:
     activation_checkpoint: str = "none"
     compile: str | None = None
     reshard: bool = True
+    replicas: int = 1
 
 
 def global_batch(case, step):
@@ -93,6 +94,7 @@ def build(case, mesh):
         compile=bool(case.compile),
         compile_backend=case.compile,
         reshard_after_forward=case.reshard,
+        replicate_degree=case.replicas,
     )
     model.to_empty(device=mesh.device_type).init_weights(SEED)
     return model, Optimizer(model, OptimizerSection(), max_norm=1.0, scale_loss=case.precision == "float16")
@@ -173,6 +175,14 @@ def test_losses_norms_and_gradients_equal_a_plain_models(ranks, device, dp, tp, 
     check(ranks, CASES[case], dp, tp, device)
 
 
+@pytest.mark.parametrize("case", ["accumulated", "tied", "full"])
+@pytest.mark.parametrize(("dp", "tp", "replicas"), [(4, 1, 2), (2, 2, 2), (3, 1, 3), (4, 2, 2)])
+def test_hybrid_sharding_changes_nothing(ranks, device, dp, tp, replicas, case):
+    runs = check(ranks, replace(CASES[case], replicas=replicas), dp, tp, device)
+    for rank, run in enumerate(runs):
+        assert run["own_norm_weights"] == runs[rank % (dp * tp // replicas)]["own_norm_weights"], "replicas drifted"
+
+
 @pytest.mark.parametrize(
     ("dp", "tp", "mode"), [(2, 1, "selective"), (1, 2, "full"), (2, 2, "selective"), (3, 1, "none"), (1, 4, "none")]
 )
@@ -226,9 +236,9 @@ def test_editing_a_masked_document_changes_the_next_by_exactly_nothing(ranks, de
         assert not torch.equal(before[:, :5], after[:, :5])
 
 
-def shares_held(dp, tp):
+def shares_held(dp, tp, replicas):
     mesh = mesh_of(dp, tp, "cpu")
-    model, optimizer = build(Case(), mesh)
+    model, optimizer = build(Case(replicas=replicas), mesh)
     positions = []
     for block in model.layers:
         block.register_forward_hook(lambda _, __, x: positions.append((x.to_local() if tp > 1 else x).size(1)))
@@ -239,10 +249,10 @@ def shares_held(dp, tp):
     ), positions
 
 
-@pytest.mark.parametrize(("dp", "tp"), [(2, 2), (1, 4), (4, 1)])
-def test_a_rank_holds_its_share_of_weights_moments_and_sequence(ranks, dp, tp):
-    total = 4 * sum(p.numel() for p in Llama(EVEN).parameters())
-    for weights, moments, positions in ranks(4)(shares_held, dp, tp):
+@pytest.mark.parametrize(("dp", "tp", "replicas"), [(2, 2, 1), (1, 4, 1), (4, 1, 1), (4, 1, 2), (2, 2, 2)])
+def test_a_rank_holds_its_share_of_weights_moments_and_sequence(ranks, dp, tp, replicas):
+    total = replicas * 4 * sum(p.numel() for p in Llama(EVEN).parameters())
+    for weights, moments, positions in ranks(4)(shares_held, dp, tp, replicas):
         assert weights == pytest.approx(total / 4, rel=0.02)  # norms are not split over tp
         assert moments == pytest.approx(2 * total / 4, rel=0.02)
         assert positions == [16 // tp] * 2

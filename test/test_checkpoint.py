@@ -59,6 +59,7 @@ def unbroken(tmp_path_factory):
     [
         (1, 1, {"checkpoint__async_save": False, "metrics__log_freq": 3}),
         (2, 2, {"model__tie_embeddings": True}),
+        (4, 1, {"parallelism__data_parallel_replicate_degree": 2, "training__micro_batch_size": 2}),
         (2, 1, {"training__precision": "float16", "training__micro_batch_size": 4}),
     ],
 )
@@ -85,6 +86,16 @@ def test_a_run_goes_on_across_meshes(ranks, device, tmp_path, tied):
     ranks(1, device)(train, small(tmp_path / "run", **keys))
     assert curve(tmp_path / "run") == [pytest.approx(row, abs=1e-5) for row in curve(tmp_path / "whole")]
     torch.testing.assert_close(final_state(tmp_path / "run"), final_state(tmp_path / "whole"), rtol=0, atol=1e-5)
+
+
+def test_a_run_goes_on_into_and_out_of_hybrid_sharding(unbroken, ranks, device, tmp_path):
+    keys = KEYS | {"job__device": device}
+    for dp, tp, replicas in [(4, 2, 2), (3, 1, 1), (4, 1, 2), (2, 2, 2)]:
+        degrees = {"parallelism__tensor_parallel_degree": tp, "parallelism__data_parallel_replicate_degree": replicas}
+        assert not ranks(dp * tp, device)(stopped, small(tmp_path / "run", **keys, **degrees), 2)[0].finished
+    ranks(1, device)(train, small(tmp_path / "run", **keys))
+    assert curve(tmp_path / "run") == [pytest.approx(row, abs=1e-5) for row in curve(unbroken)]
+    torch.testing.assert_close(final_state(tmp_path / "run"), final_state(unbroken), rtol=0, atol=1e-5)
 
 
 def test_empty_shards_are_saved_and_loaded(ranks, tmp_path):

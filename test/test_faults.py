@@ -248,3 +248,14 @@ def test_a_frozen_rank_times_out_on_each_axis(own_pool, tmp_path, tp):
     config.job.timeout_seconds = 6
     with pytest.raises(AssertionError, match=r"rank 0 failed(?s:.*)train_step(?s:.*)Timed out waiting 6000ms"):
         own_pool(train_with_hook, config, freeze_rank_1)
+
+
+def freeze_rank_1_in_backward(step, model):
+    if step == 3 and dist.get_rank() == 1:
+        model.layers[0].register_full_backward_pre_hook(lambda *_: time.sleep(1000))
+
+
+def test_a_frozen_replica_times_out(own_pool, tmp_path):
+    config = small(tmp_path / "run", parallelism__data_parallel_replicate_degree=2, job__timeout_seconds=6.0)
+    with pytest.raises(AssertionError, match=r"rank 0 failed(?s:.*)backward(?s:.*)Timed out waiting 6000ms"):
+        own_pool(train_with_hook, config, freeze_rank_1_in_backward)

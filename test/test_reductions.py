@@ -83,9 +83,9 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def watched_step(case):
+def watched_step(case, tp=2):
     loss.CPU_CHUNK_TOKENS = 48
-    mesh = mesh_of(2, 2, "cpu")
+    mesh = mesh_of(4 // tp, tp, "cpu")
     model, optimizer = build(case, mesh)
     train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=1e-3)
     batches, dp = micro_batches(case, 1, mesh), mesh["dp"]
@@ -133,6 +133,13 @@ def test_a_2x2_step_has_only_the_collectives_that_it_needs(ranks, reshard):
     collectives, _, _, sizes = ranks(4)(watched_step, Case(precision="bfloat16", reshard=reshard))[0]
     axes = {(0, 1): "tp", (0, 2): "dp", (0, 1, 2, 3): "all"}
     assert Counter((axes[tuple(group)], *size) for (_, group), size in zip(collectives, sizes, strict=True)) == expected
+
+
+def test_replicas_gather_among_neighbours_and_add_up_once_a_step(ranks):
+    collectives, _, _, sizes = ranks(4)(watched_step, Case(replicas=2, micro=1), 1)[0]
+    counts = Counter((kind, *group) for (_, group), (kind, _) in zip(collectives, sizes, strict=True))
+    # Three micro-batches through four units, of which the two blocks are gathered twice.
+    assert counts == {("gather", 0, 1): 18, ("scatter", 0, 1): 12, ("reduce", 0, 2): 4, ("reduce", 0, 1, 2, 3): 2}
 
 
 def loss_with_a_zeroed_head():

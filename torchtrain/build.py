@@ -51,5 +51,6 @@ def build_model(shape: LlamaConfig, config: JobConfig, mesh: DeviceMesh, device:
         activation_checkpoint=config.training.activation_checkpoint,
         compile=config.training.compile,
         reshard_after_forward=config.parallelism.reshard_after_forward,
+        replicate_degree=config.parallelism.data_parallel_replicate_degree,
     )
     return model.to_empty(device=device)

@@ -146,8 +146,9 @@ def _eval(options: argparse.Namespace, rest: list[str]) -> int:
     if not launched():
         from torchtrain.launch.local import count_processes, launch_local
 
-        dp, tp = config.parallelism.data_parallel_degree, config.parallelism.tensor_parallel_degree
-        if (n_processes := count_processes(config, options.nproc or abs(dp) * tp)) > 1:
+        degrees = config.parallelism
+        dp = max(degrees.data_parallel_degree, degrees.data_parallel_replicate_degree)
+        if (n_processes := count_processes(config, options.nproc or dp * degrees.tensor_parallel_degree)) > 1:
             arguments = [options.name, *rest, *["--json"] * options.json]
             return launch_local(["-m", "torchtrain", "eval", *arguments], n_processes)
     from torchtrain.evaluate import evaluate

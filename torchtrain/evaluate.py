@@ -26,7 +26,7 @@ def evaluate(name: str, config: JobConfig) -> dict[str, Any]:
     What `config` leaves unset about the data is taken from the run that made the model.
     """
     ranks, degrees = Ranks.from_environment(), config.parallelism
-    dims = ParallelDims(degrees.data_parallel_degree, degrees.tensor_parallel_degree, ranks.size)
+    dims = ParallelDims(degrees.dp_size(ranks.size), degrees.tensor_parallel_degree, ranks.size)
     device = set_up_device(config.job.device, ranks)
     with join_job(device, ranks, config.job.timeout_seconds) as peers:
         source = open_source(name, peers)
@@ -40,7 +40,7 @@ def evaluate(name: str, config: JobConfig) -> dict[str, Any]:
         mesh = dims.build_mesh(device.type)
         model = build_model(fit_vocabulary(shape, config.model, samples.tokenizer.vocab_size), config, mesh, device)
         source.load_into(model)
-        peers.limit_waits(mesh)
+        peers.limit_waits(mesh, model)
         rows = training.micro_batch_size or max(1, _TOKENS_AT_ONCE // training.seq_len)
         # The batch size changes the result only where validation.steps counts in it.
         batch_size = (training.global_batch_size or DEFAULT_BATCH_SIZE) if config.validation.steps else rows * dims.dp

@@ -56,7 +56,7 @@ class Run:
 @contextmanager
 def start_run(config: JobConfig) -> Iterator[Run]:
     ranks, folder, training = Ranks.from_environment(), config.dump_folder, config.training
-    dims = ParallelDims(config.parallelism.data_parallel_degree, config.parallelism.tensor_parallel_degree, ranks.size)
+    dims = ParallelDims(config.parallelism.dp_size(ranks.size), config.parallelism.tensor_parallel_degree, ranks.size)
     device = set_up_device(config.job.device, ranks)
     store = Store(folder / Path(config.checkpoint.folder).expanduser())
     with ExitStack() as stack:
@@ -120,7 +120,7 @@ def start_run(config: JobConfig) -> Iterator[Run]:
         )
         manifest = Manifest(progress, config, shape, fingerprints)
         saver = Saver(config.checkpoint, store, corpus.tokenizer, peers)
-        peers.limit_waits(mesh)
+        peers.limit_waits(mesh, model)
         yield Run(
             config,
             batch_size,
@@ -209,7 +209,9 @@ def _log_start(
     if config.job.description:
         logger.info(config.job.description)
     precision = str(dtype).removeprefix("torch.")
-    logger.info(f"mesh: dp {dims.dp} x tp {dims.tp}, device: {device_name(device)}, precision: {precision}")
+    replicas = config.parallelism.data_parallel_replicate_degree
+    hybrid = f" in {replicas} replicas" if replicas > 1 else ""
+    logger.info(f"mesh: dp {dims.dp} x tp {dims.tp}{hybrid}, device: {device_name(device)}, precision: {precision}")
     logger.info(f"model: {config.model.init_from or config.model.flavor}, {shape.n_parameters:,} parameters")
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 
 from torchtrain.metrics.steps import StepResult
 from torchtrain.models import IGNORE_INDEX
@@ -19,7 +20,9 @@ def train_step(model: nn.Module, optimizer: Optimizer, batches: list[Batch], dp:
     scale = loss_scale * dp.size() / all_reduce(n_targets, dp).clamp(min=1)
     loss_sum = torch.zeros_like(scale, dtype=torch.float64)
     # Each micro-batch's gradient is reduced at once. Putting that off would keep whole, unsharded gradients.
-    for batch in batches:
+    for i, batch in enumerate(batches, 1):
+        if isinstance(model, FSDPModule):  # but replicas, which hold only shards, add theirs up once
+            model.set_requires_all_reduce(i == len(batches))
         loss = model(batch.tokens, batch.targets, document_starts=batch.document_starts, grad_scale=scale)
         (loss * scale).backward()
         loss_sum += loss.detach()

@@ -20,3 +20,12 @@ def resolve_dp(dp: int, tp: int, world_size: int) -> int:
             f"tensor_parallel_degree that divides {world_size}."
         )
     return world_size // tp
+
+
+def check_replicas(replicas: int, dp: int) -> None:
+    if replicas < 1 or dp % replicas:
+        divisors = ", ".join(str(n) for n in range(1, min(dp, 4096) + 1) if dp % n == 0)
+        raise UserError(
+            f"parallelism.data_parallel_replicate_degree = {replicas} does not divide dp, which is {dp} and counts "
+            f"the ranks of all replicas. Use one of {divisors}."
+        )

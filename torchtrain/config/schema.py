@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from torchtrain.config.data import DataSection, TokenizerSection, ValidationSection
+from torchtrain.config.degrees import check_replicas, resolve_dp
 from torchtrain.config.flavors import FLAVORS, LlamaConfig, RopeScaling
 from torchtrain.config.section import NonEmptyStr, Section
 
@@ -144,7 +145,12 @@ class SchedulerSection(Section):
 class ParallelismSection(Section):
     """The (dp, tp) mesh. It changes speed and memory, not the losses."""
 
-    data_parallel_degree: int = Field(default=-1, description="Ranks that FSDP shards over; -1 is all that tp leaves.")
+    data_parallel_degree: int = Field(default=-1, description="Ranks that share the batch; -1 is all that tp leaves.")
+    data_parallel_replicate_degree: PositiveInt = Field(
+        default=1,
+        description="Copies of the model among the dp ranks; must divide dp. Each is sharded over a group of "
+        "neighbouring ranks, so with one copy a node, weights are gathered only within nodes.",
+    )
     tensor_parallel_degree: PositiveInt = Field(
         default=1, description="Ranks that split each matrix and each sequence; must divide the KV heads."
     )
@@ -158,6 +164,18 @@ class ParallelismSection(Section):
         if degree < 1 and degree != -1:
             raise ValueError("should be at least 1, or -1 for all the ranks that tp leaves")
         return degree
+
+    @model_validator(mode="after")
+    def _replicas_fit(self) -> Self:
+        if self.data_parallel_degree != -1:
+            check_replicas(self.data_parallel_replicate_degree, self.data_parallel_degree)
+        return self
+
+    def dp_size(self, world_size: int) -> int:
+        """The size of the dp axis, if all the degrees fit this many ranks."""
+        dp = resolve_dp(self.data_parallel_degree, self.tensor_parallel_degree, world_size)
+        check_replicas(self.data_parallel_replicate_degree, dp)
+        return dp
 
 
 class CheckpointSection(Section):

@@ -11,7 +11,6 @@ from typing import Any
 import psutil
 
 from torchtrain.config import JobConfig
-from torchtrain.config.degrees import resolve_dp
 from torchtrain.errors import UserError
 from torchtrain.runtime.background import in_background
 from torchtrain.runtime.environment import log_ranks
@@ -19,7 +18,7 @@ from torchtrain.runtime.program import STOP_SIGNALS
 
 
 def count_processes(config: JobConfig, requested: int | None) -> int:
-    """`requested`; else dp x tp where the config fixes both; else the visible GPUs; else two, or tp, on the CPU."""
+    """`requested`; else dp x tp where the config fixes both; else the visible GPUs; else the fewest that fit, from two."""
     import torch
 
     from torchtrain.runtime.device import device_type
@@ -28,8 +27,8 @@ def count_processes(config: JobConfig, requested: int | None) -> int:
     count = requested or (dp * tp if dp != -1 else None)
     if device_type(config.job.device, count or 1) == "cuda":
         count = count or torch.cuda.device_count()
-    count = count or max(2, tp)
-    resolve_dp(dp, tp, count)
+    count = count or max(2, tp * config.parallelism.data_parallel_replicate_degree)
+    config.parallelism.dp_size(count)
     if missing := [rank for rank in log_ranks() if not 0 <= rank < count]:
         raise UserError(f"LOG_RANK names rank {missing[0]}, but the ranks are 0 to {count - 1}.")
     return count
@@ -44,12 +43,14 @@ def launch_local(command: Sequence[str], n_processes: int) -> int:
 def torchrun(options: Sequence[str], command: Sequence[str]) -> int:
     """Run torchrun in this process, so that a stop signal lets the ranks take as long as they need to save."""
     from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import PContext
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     if "OMP_NUM_THREADS" in os.environ:
         os.environ["TORCHTRAIN_KEEP_THREADS"] = "1"  # the user's own choice, not torchrun's
-    # Now only for the ranks that are left when one has failed, of which a frozen one would be waited for.
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3")
+    # When a rank has failed the others cannot save, and torchrun would give a frozen one 30 s to end. No option
+    # reaches this wait.
+    PContext.close.__defaults__ = (None, 3)
     for name in ("torch.distributed.elastic", "torch.distributed.run"):
         logging.getLogger(name).setLevel(logging.CRITICAL)  # the ranks say what went wrong
     module = ["--module"] if command[0] == "-m" else []

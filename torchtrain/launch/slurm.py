@@ -46,7 +46,9 @@ def ranks_on_node(config: JobConfig, n_nodes: int) -> int:
     if config.job.device != "cpu" and torch.cuda.device_count():
         return torch.cuda.device_count()
     dp, tp = config.parallelism.data_parallel_degree, config.parallelism.tensor_parallel_degree
-    return tp if dp == -1 else math.ceil(dp * tp / n_nodes)
+    if dp == -1:  # the fewest that give each replica as many
+        return tp * math.lcm(n_nodes, config.parallelism.data_parallel_replicate_degree) // n_nodes
+    return math.ceil(dp * tp / n_nodes)
 
 
 def _address_of(node: str) -> str:

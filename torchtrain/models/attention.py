@@ -1,6 +1,7 @@
 """The attention kernels. Each takes q, k and v as [batch, positions, heads, head_dim], and returns q's shape."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -21,12 +22,13 @@ class DocumentAttention:
     """
 
     def __init__(self, starts: Tensor, device: torch.device) -> None:
-        self.lengths = starts.diff().tolist()
         self.starts = starts.to(device, non_blocking=True)
+        # The lengths differ in every batch, and each would be compiled anew.
+        self._one_call_a_document = torch.compiler.disable(partial(_one_call_a_document, starts.diff().tolist()))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if not _has_flash(q):
-            return _one_call_a_document(self, q, k, v)
+            return self._one_call_a_document(q, k, v)
         from torch.nn.attention.varlen import varlen_attn
 
         longest = q.size(1)
@@ -69,9 +71,8 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None, is_causal: bo
     return out.transpose(1, 2)
 
 
-@torch.compiler.disable  # the lengths differ in every batch, and each would be compiled anew
-def _one_call_a_document(documents: DocumentAttention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    pieces = (x.flatten(0, 1)[None].split(documents.lengths, dim=1) for x in (q, k, v))
+def _one_call_a_document(lengths: list[int], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    pieces = (x.flatten(0, 1)[None].split(lengths, dim=1) for x in (q, k, v))
     return torch.cat([causal_attention(*qkv) for qkv in zip(*pieces, strict=True)], dim=1).view(q.shape)
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from torchtrain.config.degrees import check_replicas
 from torchtrain.config.schema import Precision
 from torchtrain.parallelisms.mesh import axis
 from torchtrain.runtime.device import compute_dtype
@@ -22,14 +23,20 @@ def apply_fsdp(
     *,
     precision: Precision = "float32",
     reshard_after_forward: bool = True,
+    replicate_degree: int = 1,
     cast_inputs: bool = True,
 ) -> M:
     """Shard `model` over the dp axis, after any tensor parallelism. Gradients are averaged over dp, in float32.
 
     Each of `blocks`, given in the order that they run, is gathered on its own, and the rest of the model as one.
+    `replicate_degree` copies of the model are kept, each sharded over neighbouring dp ranks.
     `cast_inputs` turns their floating-point arguments into `precision`.
     """
     dp = axis(mesh, "dp")
+    check_replicas(replicate_degree, dp.size())
+    n_shards = dp.size() // replicate_degree
+    if replicate_degree > 1:  # private, but the only way to split an axis so that FSDP can still join it with tp
+        dp = dp._unflatten(0, (replicate_degree, n_shards), ("dp_replicate", "dp_shard"))
     policy = MixedPrecisionPolicy(
         param_dtype=compute_dtype(precision, mesh.device_type),
         reduce_dtype=torch.float32,
@@ -38,7 +45,7 @@ def apply_fsdp(
     blocks = list(blocks)
     for block in blocks:
         # Backward needs the last block again at once.
-        reshard = reshard_after_forward and dp.size() > 1 and block is not blocks[-1]
+        reshard = reshard_after_forward and n_shards > 1 and block is not blocks[-1]
         fully_shard(block, mesh=dp, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=dp, mp_policy=policy, reshard_after_forward=False)
     return model

@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
 )
 
+from torchtrain.config.degrees import check_replicas
 from torchtrain.config.schema import ActivationCheckpoint, Precision
 from torchtrain.models import Llama
 from torchtrain.parallelisms.activation_checkpoint import apply_activation_checkpointing
@@ -50,6 +51,7 @@ def parallelize_llama(
     compile: bool = False,
     compile_backend: str = "inductor",
     reshard_after_forward: bool = True,
+    replicate_degree: int = 1,
 ) -> Llama:
     """Shard a Llama over a (dp, tp) mesh, in place. Gradients are averaged over dp.
 
@@ -57,6 +59,7 @@ def parallelize_llama(
     An axis of size 1 costs nothing, so on a 1 x 1 mesh the parameters stay plain tensors.
     """
     model.config.check_tensor_parallel_degree(mesh["tp"].size())
+    check_replicas(replicate_degree, mesh["dp"].size())
     apply_tensor_parallel(model, mesh, llama_tp_plan())
     model.tie_weights()  # tensor parallelism made two parameters of one, and FSDP must see one
     # Selective checkpointing goes inside the compiled graph, where it steers what the compiler keeps. Full goes around
@@ -72,9 +75,14 @@ def parallelize_llama(
         return model if model.norm.weight.is_meta else model.to(mesh.device_type)
     # On its own, the head's gradient is reduced while the blocks compute theirs. A tied one stays with the embedding.
     blocks = [*model.layers] if model.config.tie_embeddings else [*model.layers, model.output]
-    # The RoPE table and the loss scale must stay float32.
     return apply_fsdp(
-        model, mesh, blocks, precision=precision, reshard_after_forward=reshard_after_forward, cast_inputs=False
+        model,
+        mesh,
+        blocks,
+        precision=precision,
+        reshard_after_forward=reshard_after_forward,
+        replicate_degree=replicate_degree,
+        cast_inputs=False,  # the RoPE table and the loss scale must stay float32
     )
 
 

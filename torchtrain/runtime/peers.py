@@ -70,9 +70,10 @@ class Peers:
         if failed:
             raise next(error for error in self.gather(failure) if error is not None)
 
-    def limit_waits(self, mesh: DeviceMesh) -> None:
-        """Give the mesh the job's timeout. Its groups ignore the one that `init_process_group` got."""
-        for group in (*mesh.get_all_groups(), dist.group.WORLD):
+    def limit_waits(self, mesh: DeviceMesh, model: torch.nn.Module) -> None:
+        """Give the job's timeout to the meshes' groups, which ignore the one that `init_process_group` got."""
+        meshes = {mesh, *(getattr(p, "device_mesh", mesh) for p in model.parameters())}  # replicas have a finer one
+        for group in (*(group for each in meshes for group in each.get_all_groups()), dist.group.WORLD):
             assert group is not None
             group.set_timeout(self.timeout)
 
