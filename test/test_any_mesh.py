@@ -120,7 +120,7 @@ def whole(x):
 def sharded_run(case, dp, tp, device):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    loss.CPU_CHUNK_TOKENS = loss.GPU_CHUNK_TOKENS = 29  # several chunks, the last one short
+    loss.CHUNK_TOKENS.update(cpu=29, cuda=29)  # several chunks, the last one short
     mesh = mesh_of(dp, tp, device)
     model, optimizer = build(case, mesh)
     run = {"weights": {name: whole(p).detach().cpu().clone() for name, p in model.named_parameters()}}

@@ -110,8 +110,7 @@ def test_any_region_is_that_part_of_the_whole(name):
 
 @pytest.fixture
 def problem(monkeypatch, device):
-    monkeypatch.setattr(loss, "CPU_CHUNK_TOKENS", 8)
-    monkeypatch.setattr(loss, "GPU_CHUNK_TOKENS", 8)
+    monkeypatch.setattr(loss, "CHUNK_TOKENS", {"cpu": 8, "cuda": 8})
     torch.manual_seed(0)
     targets = torch.randint(50, (3, 7), device=device)
     targets[1, 2:] = -100

@@ -84,7 +84,7 @@ class Watch(TorchDispatchMode):
 
 
 def watched_step(case, tp=2):
-    loss.CPU_CHUNK_TOKENS = 48
+    loss.CHUNK_TOKENS.update(cpu=48)
     mesh = mesh_of(4 // tp, tp, "cpu")
     model, optimizer = build(case, mesh)
     train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=1e-3)

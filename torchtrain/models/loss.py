@@ -10,11 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-IGNORE_INDEX = -100
+from torchtrain.config.chunks import CHUNK_TOKENS
 
-# Tokens in a chunk: enough for the matrix products to run at full speed, which on a GPU takes thousands.
-CPU_CHUNK_TOKENS = 512
-GPU_CHUNK_TOKENS = 4096
+IGNORE_INDEX = -100
 
 
 def linear_cross_entropy(
@@ -57,7 +55,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         n_tokens, n_rows = hidden.size(0), weight.size(0)
         wide = torch.promote_types(weight.dtype, torch.float32)
-        size = max(1, min(n_tokens, CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS))
+        size = max(1, min(n_tokens, CHUNK_TOKENS["cpu" if hidden.is_cpu else "cuda"]))
         logits_buffer = hidden.new_empty(size, n_rows)
         probs_buffer = logits_buffer.to(wide)  # in float32, the same memory
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
