@@ -8,7 +8,7 @@ from typing import Any
 import tomli
 
 from torchtrain.config.keys import KEYS, accepted
-from torchtrain.config.spellings import CONVERTED, RENAMED
+from torchtrain.config.spellings import RENAMED, SPELLINGS
 from torchtrain.errors import UserError
 
 CONFIG_FLAG = "job.config_file"
@@ -27,6 +27,8 @@ def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
             continue
         name, equals, text = word.lstrip("-").partition("=")
         key = name.replace("-", "_")
+        if not equals and ".no_" in key and bool in _kinds(switch := key.replace(".no_", ".")):  # as torchtitan's
+            key, equals, text = switch, "=", "false"
         kinds = _kinds(key)
         if not equals:
             has_value = bool(words) and not words[0].startswith("--")
@@ -50,9 +52,9 @@ def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
 def _kinds(key: str) -> list[Any]:
     if key == CONFIG_FLAG:
         return [str]
-    if key in CONVERTED:
-        return [CONVERTED[key].type]
-    field = KEYS.get(RENAMED.get(key, key))
+    if conversion := SPELLINGS.get(key := RENAMED.get(key, key)):
+        return list(conversion.types or (bool, str))
+    field = KEYS.get(key)
     return [kind if isinstance(kind, type) else type(kind) for kind in accepted(field.annotation)] if field else []
 
 

@@ -4,8 +4,8 @@ import codecs
 import difflib
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,25 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from torchtrain.config import torchtitan
 from torchtrain.config.flags import parse_flags
 from torchtrain.config.keys import KEYS, SECTIONS
 from torchtrain.config.schema import JobConfig
-from torchtrain.config.spellings import CONVERTED, RENAMED, respell
+from torchtrain.config.spellings import RENAMED, SPELLINGS, Given, respell
 from torchtrain.errors import UserError
 
-_COMMAND_LINE = "command line"
+_COMMAND_LINE, _DEFAULT = "command line", "torchtitan's default"
+_KNOWN = [*KEYS, *RENAMED, *SPELLINGS]
 
 
 @dataclass(frozen=True)
 class _Setting:
     value: Any
     place: str
-    spelling: str
+    line: str  # as its user wrote it
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.line}"
 
 
 def load_config(
@@ -45,17 +50,25 @@ def load_config(
         flags |= overrides
     else:
         path, flags = parse_flags([*words, *overrides])
-    settings = {} if path is None else _respell_all(_read_toml(path), path)
-    settings |= _respell_all(flags, _COMMAND_LINE)
+    file = {} if path is None else _read_toml(path)
+    is_torchtitan = torchtitan.is_torchtitan(file if path else {"model.name": flags.get("model.name", "llama")})
+    if is_torchtitan and "validation.dataset" in file:
+        file.setdefault("validation.enable", False)
+    defaults = torchtitan.DEFAULTS if is_torchtitan else {}
+    settings = _merge([(_DEFAULT, defaults), (path or "", file), (_COMMAND_LINE, flags)], file)
 
     tables: dict[str, dict[str, Any]] = {}
     for key, setting in settings.items():
         section, name = key.split(".")
-        tables.setdefault(section, {})[name] = setting.value
+        value = torchtitan.our_value(key, setting.value) if is_torchtitan else setting.value
+        tables.setdefault(section, {})[name] = value
     try:
-        return JobConfig.model_validate(tables)
+        config = JobConfig.model_validate(tables)
     except ValidationError as error:
         raise UserError(_explain(error.errors(), settings)) from None
+    if is_torchtitan:
+        torchtitan.match_schedule(config, file)
+    return config
 
 
 def dump_config(config: JobConfig) -> str:
@@ -80,36 +93,72 @@ def _read_toml(path: str) -> dict[str, Any]:
         end = f"at the end of the file, line {len(text.splitlines())}"
         raise UserError(f"{path}: broken TOML: {str(error).replace('at end of document', end)}.") from None
 
-    values: dict[str, Any] = {}
     for section, table in tables.items():
         if not isinstance(table, dict):
             hint = f" Write [{section}] once, above its keys." if section in SECTIONS else _suggest(section)
             raise UserError(f"{path}: {section} stands outside a [section].{hint}")
-        if not table and section not in SECTIONS:
-            raise UserError(f"{path}: unknown section [{section}]. The sections are {', '.join(SECTIONS)}.")
-        values |= {f"{section}.{name}": value for name, value in table.items()}
-    return values
+    return dict(_flatten(tables, path))
 
 
-def _respell_all(values: Mapping[str, Any], place: str) -> dict[str, _Setting]:
-    known = KEYS.keys() | RENAMED.keys() | CONVERTED.keys()
-    if unknown := [key for key in values if key not in known]:
-        raise UserError("\n".join(f"{place}: unknown key {key}.{_suggest(key)}" for key in unknown))
+def _flatten(table: dict[str, Any], path: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if not isinstance(value, dict) or prefix + name in _KNOWN:
+            yield prefix + name, value
+        elif value or any(key.startswith(f"{prefix}{name}.") for key in _KNOWN):
+            yield from _flatten(value, path, f"{prefix}{name}.")
+        else:
+            raise UserError(f"{path}: unknown section [{prefix}{name}]. The sections are {', '.join(SECTIONS)}.")
+
+
+def _merge(layers: list[tuple[str, Mapping[str, Any]]], file: Mapping[str, Any]) -> dict[str, _Setting]:
+    """By our keys; a later layer beats an earlier one. All that cannot be translated goes into one error."""
+    given = {RENAMED.get(key, key): value for _, values in layers for key, value in values.items()}
+    last_place = {RENAMED.get(key, key): place for place, values in layers for key in values}
     settings: dict[str, _Setting] = {}
-    for spelling, given in values.items():
-        try:
-            meaning = respell(spelling, given)
-        except ValueError as error:
-            raise UserError(f"{place}: {spelling} = {_show(given)}: {error}.") from None
-        for key, value in meaning.items():
-            if key in settings and _show(settings[key].value) != _show(value) and settings[key].value != value:
-                other = settings[key].spelling
-                raise UserError(
-                    f"{place}: {other} = {_show(values[other])} and {spelling} = {_show(given)} "
-                    f"both set {key}, and disagree. Keep one."
-                )
-            settings[key] = _Setting(value, place, spelling)
+    problems: list[str] = []
+    for place, values in layers:
+        current = {key: value for key, value in values.items() if last_place[RENAMED.get(key, key)] == place}
+        settings |= _respell_all(current, place, given, problems)
+    if "model.name" in settings and settings["model.name"].value != "llama":
+        settings = _respell_flavor(settings, file, problems)
+    if problems:
+        raise UserError("\n".join(problems))
     return settings
+
+
+def _respell_flavor(settings: dict[str, _Setting], file: Mapping[str, Any], problems: list[str]) -> dict[str, _Setting]:
+    name = settings.pop("model.name")
+    flavor = settings.pop("model.flavor", replace(name, value="debugmodel"))
+    if str(name.value) not in torchtitan.FAMILIES:
+        problems.append(f'{name}: torchtrain has only Llama. Use "llama", or torchtitan\'s "llama3" or "llama2".')
+    elif str(flavor.value) not in (flavors := torchtitan.FAMILIES[name.value]):
+        problems.append(f"{flavor}: with {name.line} it should be one of {', '.join(flavors)}.")
+    else:
+        has_weights = "model.init_from" in settings and settings["model.init_from"].value is not None
+        meaning = torchtitan.flavor_keys(name.value, flavor.value, file, has_weights=has_weights)
+        return {key: replace(flavor, value=value) for key, value in meaning.items()} | settings
+    return settings
+
+
+def _respell_all(values: Mapping[str, Any], place: str, given: Given, problems: list[str]) -> dict[str, _Setting]:
+    settings: dict[str, _Setting] = {}
+    overruled: dict[str, _Setting] = {}
+    for spelling, written in values.items():
+        if spelling not in _KNOWN:
+            problems.append(f"{place}: unknown key {spelling}.{_suggest(spelling)}")
+            continue
+        line = f"{spelling} = {_show(written)}"
+        try:
+            meaning = respell(spelling, written, given)
+        except ValueError as error:
+            problems.append(f"{place}: {line}: {error}.")
+            continue
+        into = overruled if spelling in SPELLINGS and SPELLINGS[spelling].overrules else settings
+        for key, value in meaning.items():
+            if (other := into.get(key)) and _show(other.value) != _show(value) and other.value != value:
+                problems.append(f"{place}: {other.line} and {line} both set {key}, and disagree. Keep one.")
+            into[key] = _Setting(value, place, line)
+    return settings | overruled
 
 
 def _suggest(key: str) -> str:
@@ -117,7 +166,7 @@ def _suggest(key: str) -> str:
     section, _, name = key.lower().rpartition(".")
     by_section = sorted(KEYS, key=lambda k: -difflib.SequenceMatcher(None, section, k.split(".")[0]).ratio())
     matches = [k for k in by_section if k.split(".")[1] == name]
-    matches += difflib.get_close_matches(key.lower(), [*KEYS, *RENAMED], n=1)
+    matches += difflib.get_close_matches(key.lower(), _KNOWN, n=1)
     if not matches:
         return " See --help for the keys."
     return f" Did you mean {RENAMED.get(matches[0], matches[0])}?"
@@ -132,7 +181,7 @@ def _explain(errors: list[ErrorDetails], settings: dict[str, _Setting]) -> str:
         reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
         if setting := settings.get(key):
             inner = f"{error['loc'][-1]}: " if len(error["loc"]) > 3 else ""
-            lines.setdefault(key, f"{setting.place}: {setting.spelling} = {_show(setting.value)}: {inner}{reason}.")
+            lines.setdefault(key, f"{setting}: {inner}{reason}.")
         else:  # a check across keys, whose message names them
             places = sorted({setting.place for name, setting in settings.items() if name in reason})
             lines.setdefault(key, f"{' and '.join(places) or 'config'}: {reason}.")

@@ -2,11 +2,12 @@
 
 import json
 import textwrap
+from itertools import groupby
 
 from pydantic.fields import FieldInfo
 
 from torchtrain.config.keys import SECTIONS, accepted
-from torchtrain.config.spellings import CONVERTED, RENAMED
+from torchtrain.config.spellings import RENAMED, SPELLINGS
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "list"}
 _INTRODUCTION = """\
@@ -18,6 +19,12 @@ tables are written as in TOML. Relative paths start at the working directory.
 
 `torchtrain config my.toml` checks a config and prints it resolved. `torchtrain config --schema` prints a JSON Schema
 for editors. This page is made by `python -m torchtrain.config.reference`.
+"""
+_SPELLINGS = """\
+## Other spellings
+
+These keys, from March 2024 and from [torchtitan](torchtitan.md), work in any file and as flags. Two spellings of one
+key in one file must agree.
 """
 
 
@@ -39,12 +46,23 @@ def markdown() -> str:
         for key, field in section.model_fields.items():
             lines.append(f"| `{key}` | {', '.join(_types(field))} | {_default(field)} | {field.description} |")
         lines.append("")
-    lines += ["## Other spellings", ""]
-    lines += ["These March 2024 keys work in files and flags. Two spellings of one key in one file must agree.", ""]
-    lines += ["| Key | Means |", "|---|---|"]
-    meanings = {old: f"`{new}`" for old, new in RENAMED.items()} | {old: c.meaning for old, c in CONVERTED.items()}
-    lines += [f"| `{old}` | {meaning} |" for old, meaning in sorted(meanings.items())]
+    groups: dict[str, list[str]] = {}
+    for key, conversion in SPELLINGS.items():
+        groups.setdefault(conversion.meaning, []).append(key)
+    for old, new in RENAMED.items():
+        groups.setdefault(SPELLINGS[new].meaning if new in SPELLINGS else f"`{new}`", []).append(old)
+    ignored = groups.pop("")
+    lines += [_SPELLINGS, "| Key | Means |", "|---|---|"]
+    lines += [f"| {_listed(keys)} | {meaning} |" for meaning, keys in sorted(groups.items())]
+    lines += ["", textwrap.fill(f"Accepted at any value, with no effect: {_listed(ignored)}.", 120)]
     return "\n".join(lines)
+
+
+def _listed(keys: list[str]) -> str:
+    """Such as `a.{b, c}`, `d.e`."""
+    tables = groupby(sorted(key.rpartition(".") for key in keys), lambda parts: parts[0])
+    names = {table: [parts[2] for parts in group] for table, group in tables}
+    return ", ".join(f"`{table}.{{{', '.join(n)}}}`" if n[1:] else f"`{table}.{n[0]}`" for table, n in names.items())
 
 
 def _types(field: FieldInfo) -> list[str]:

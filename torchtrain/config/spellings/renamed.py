@@ -1,0 +1,36 @@
+"""Keys that differ only in name."""
+
+MARCH_2024 = {
+    "model.tokenizer_path": "tokenizer.path",
+    "profiling.profile_every_x_iter": "profiling.interval",
+    "profiling.run_profiler": "profiling.enable",
+    "profiling.save_traces_folder": "profiling.folder",
+    "training.batch_size": "training.micro_batch_size",
+    "training.checkpoint_interval": "checkpoint.interval",
+    "training.checkpoint_interval_type": "checkpoint.interval_type",
+    "training.data_parallel_degree": "parallelism.data_parallel_degree",
+    "training.dataset": "data.dataset",
+    "training.pipeline_parallel_degree": "parallelism.pipeline_parallel_degree",
+    "training.sequence_parallel_degree": "parallelism.tensor_parallel_degree",
+    "training.warmup_steps": "lr_scheduler.warmup_steps",
+}
+RENAMED = MARCH_2024 | {
+    "checkpoint.enable_checkpoint": "checkpoint.enable",
+    "debug.seed": "training.seed",
+    "experimental.context_parallel_degree": "parallelism.context_parallel_degree",
+    "experimental.enable_async_tensor_parallel": "parallelism.enable_async_tensor_parallel",
+    "experimental.enable_compiled_autograd": "parallelism.enable_compiled_autograd",
+    "experimental.pipeline_parallel_degree": "parallelism.pipeline_parallel_degree",
+    "lr_scheduler.decay_ratio": "lr_scheduler.decay_fraction",
+    "lr_scheduler.lr_min": "lr_scheduler.min_lr_factor",
+    "model.hf_assets_path": "tokenizer.path",
+    "profiling.enable_profiling": "profiling.enable",
+    "profiling.profile_freq": "profiling.interval",
+    "training.data_parallel_replicate_degree": "parallelism.data_parallel_replicate_degree",
+    "training.data_parallel_shard_degree": "parallelism.data_parallel_shard_degree",
+    "training.fsdp_reshard_after_forward": "parallelism.fsdp_reshard_after_forward",
+    "training.local_batch_size": "training.micro_batch_size",
+    "training.mixed_precision_param": "training.precision",
+    "training.tensor_parallel_degree": "parallelism.tensor_parallel_degree",
+    "validation.freq": "validation.interval",
+}
