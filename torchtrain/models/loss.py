@@ -88,8 +88,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             # The gradient is softmax - one_hot. The subtraction is in float32, since it cancels for an easy token.
             share = (own_log_sum - log_sum).exp()
             at_target = (probs.gather(1, column) * share - held[chunk].to(wide)) * token_scale[chunk]
-            grad_logits = logits.copy_(probs.mul_(share * token_scale[chunk]))
-            grad_logits.scatter_(1, column, at_target.to(logits.dtype))
+            grad_logits = logits.copy_(probs.mul_(share * token_scale[chunk]).scatter_(1, column, at_target))
             if grad_hidden is not None:
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk])
             if grad_weight is not None and weight.dtype == wide:

@@ -1,16 +1,14 @@
 """The device, and all that is done differently for a GPU and a CPU."""
 
-import ctypes
 import os
-import sys
-from pathlib import Path
 
 import psutil
 import torch
 
 from torchtrain.config.schema import Precision
 from torchtrain.errors import UserError
-from torchtrain.runtime.environment import Ranks
+from torchtrain.runtime.environment import Ranks, has_gpu_files
+from torchtrain.runtime.malloc import keep_freed_memory
 
 
 def device_type(requested: str, local_size: int) -> str:
@@ -20,7 +18,7 @@ def device_type(requested: str, local_size: int) -> str:
     n_gpus = torch.cuda.device_count()
     if n_gpus == 0:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if requested == "auto" and (hidden or not any(Path("/dev").glob("nvidia[0-9]*"))):
+        if requested == "auto" and (hidden or not has_gpu_files()):
             return "cpu"
         raise UserError(
             f'job.device = "{requested}", but torch {torch.__version__} finds no GPU that it can use. '
@@ -44,7 +42,7 @@ def set_up_device(requested: str, ranks: Ranks) -> torch.device:
     if ranks.local_size > 1 and (threads is None or (threads == "1" and "TORCHTRAIN_KEEP_THREADS" not in os.environ)):
         torch.set_num_threads(max(1, usable_cores() // ranks.local_size))
     if kind == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory()
         return torch.device("cpu")
     torch.cuda.set_device(ranks.local_rank)
     return torch.device("cuda", ranks.local_rank)
@@ -70,11 +68,3 @@ def compute_dtype(precision: Precision, kind: str) -> torch.dtype:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu ({torch.get_num_threads()} threads)"
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system when they are freed, and each step would fault them in again."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        m_trim_threshold, m_mmap_max = -1, -4
-        mallopt(m_trim_threshold, -1)
-        mallopt(m_mmap_max, 0)

@@ -1,7 +1,8 @@
-"""What a launcher tells a process. No torch is needed to read it."""
+"""What a launcher and the machine tell a process. No torch is needed to read it."""
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from torchtrain.errors import UserError
@@ -28,6 +29,11 @@ class Ranks:
 def launched() -> bool:
     """Whether torchrun, or something with its interface, started this process."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def has_gpu_files() -> bool:
+    """Whether this machine has NVIDIA GPUs, usable or not."""
+    return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def log_ranks() -> list[int]:
