@@ -14,6 +14,7 @@ from torchtrain.config import JobConfig, dump_config, load_config
 from torchtrain.config.flags import parse_flags
 from torchtrain.config.reference import help_text
 from torchtrain.errors import UserError
+from torchtrain.plan.cluster import GPU_GIB, Cluster
 from torchtrain.runtime.environment import Ranks, launched
 from torchtrain.runtime.logs import set_up_logging
 from torchtrain.runtime.program import program
@@ -59,6 +60,14 @@ def _parser() -> argparse.ArgumentParser:
     prepare = add("prepare", _prepare, **_takes_config("torchtrain prepare"))
     prepare.add_argument("--show", type=_count, metavar="N", help="print the first N documents, decoded from the cache")
     _add_model_commands(add)
+    plan = add("plan", _plan, **_takes_config("torchtrain plan --gpus N --gpu-type T"))
+    plan.add_argument("--gpus", type=_count, required=True, metavar="N", help="GPUs in the whole job")
+    plan.add_argument("--gpu-type", metavar="T", help=", ".join(GPU_GIB))
+    plan.add_argument("--gpu-memory", type=float, metavar="GIB", help="memory of a GPU that is not listed")
+    plan.add_argument("--gpus-per-node", type=_count, default=8, metavar="N", help="default: %(default)s")
+    plan.add_argument("--json", action="store_true", help="print the rows as a JSON list")
+    plan.add_argument("--simulate", action="store_true", help="also measure the config's real step, on fake tensors")
+    plan.add_argument("--rank", type=int, metavar="R", help="the rank to simulate (default: 0, which holds the most)")
     return parser
 
 
@@ -189,6 +198,18 @@ def _export(options: argparse.Namespace, rest: list[str]) -> int:
         print(f"exported {export(options.name, options.out, **settings)} to {options.out}")
     finally:
         signal.signal(signal.SIGTERM, before)
+    return 0
+
+
+def _plan(options: argparse.Namespace, rest: list[str]) -> int:
+    """memory and traffic of each mesh, and the flags of one that fits; needs no GPU, data or tokenizer"""
+    from torchtrain.plan.command import plan
+
+    if options.rank is not None and not options.simulate:
+        raise UserError("--rank names the rank to simulate. Add --simulate.")
+    cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu_type, options.gpu_memory)
+    rank = (options.rank or 0) if options.simulate else None
+    plan(load_config(rest), cluster, simulated_rank=rank, as_json=options.json)
     return 0
 
 

@@ -10,10 +10,10 @@ from typing import NoReturn
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from torchtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, DamagedCheckpoint, read_manifest, verify_files
-from torchtrain.checkpoint.store import Store
+from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, DamagedCheckpoint, read_manifest, verify_files
+from torchtrain.checkpoint.named import checkpoint_at, is_checkpoint
 from torchtrain.checkpoint.tensors import read_tensors
-from torchtrain.config import JobConfig, load_config
+from torchtrain.config import JobConfig
 from torchtrain.datasets import Tokenizer, load_tokenizer
 from torchtrain.datasets.hub import is_hub_name
 from torchtrain.errors import UserError
@@ -59,7 +59,7 @@ def open_source(name: str, peers: Peers | None = None) -> ModelSource:
     """A run, a checkpoint, a Hugging Face folder or a hub name. All `peers` call this; None needs no process group."""
     with _together(peers, f"read {name}"):
         folder = _find(name, weights=True)
-        source = _open_checkpoint(folder, peers) if _is_checkpoint(folder) else _open_hugging_face(folder, peers)
+        source = _open_checkpoint(folder, peers) if is_checkpoint(folder) else _open_hugging_face(folder, peers)
     # A checkpoint or a commit may be published between two ranks' looks, and each would load a part of its own.
     if peers and len(versions := set(peers.gather(folder.name))) > 1:
         raise UserError(f"the ranks take {name} for {' and '.join(sorted(versions))}. Name one, or try again.")
@@ -69,7 +69,7 @@ def open_source(name: str, peers: Peers | None = None) -> ModelSource:
 def tokenizer_of(name: str) -> Path:
     """The model's tokenizer, found with no process group and no weights."""
     folder = _find(name, weights=False)
-    return folder / TOKENIZER_FOLDER if _is_checkpoint(folder) else _tokenizer_in(folder) or _no_tokenizer(folder)
+    return folder / TOKENIZER_FOLDER if is_checkpoint(folder) else _tokenizer_in(folder) or _no_tokenizer(folder)
 
 
 def _find(name: str, *, weights: bool) -> Path:
@@ -77,12 +77,8 @@ def _find(name: str, *, weights: bool) -> Path:
     if is_hub_name(name):
         return download_model(name, weights=weights)
     place = Path(name).expanduser()
-    if _is_checkpoint(place):
-        return place
-    config = load_config(place / "config.toml" if (place / "config.toml").is_file() else None)
-    for store in (Store(place / Path(config.checkpoint.folder).expanduser()), Store(place)):
-        if steps := store.steps():
-            return store.path(steps[-1])
+    if checkpoint := checkpoint_at(place):
+        return checkpoint
     if (place / CONFIG).exists():
         return place
     fault = f"has no checkpoint and no {CONFIG}" if place.is_dir() else "is not a folder"
@@ -141,10 +137,6 @@ def _together(peers: Peers | None, task: str) -> Iterator[None]:
             raise UserError(f"cannot {task}: {error}.") from None
         except dcp.CheckpointException as error:  # a run that still trains may have pruned it by now
             raise UserError(f"cannot {task}: {error.failures[0][0]}. Try again.") from None
-
-
-def _is_checkpoint(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or (folder / ".metadata").exists()
 
 
 def _tokenizer_in(folder: Path) -> Path | None:

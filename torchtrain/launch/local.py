@@ -14,11 +14,11 @@ from torchtrain.config import JobConfig
 from torchtrain.errors import UserError
 from torchtrain.runtime.background import in_background
 from torchtrain.runtime.environment import log_ranks
-from torchtrain.runtime.program import STOP_SIGNALS
+from torchtrain.runtime.program import MEMORY_HINT, STOP_SIGNALS
 
 
 def count_processes(config: JobConfig, requested: int | None) -> int:
-    """`requested`; else dp x tp where the config fixes both; else the visible GPUs; else the fewest that fit, from two."""
+    """`requested`; else dp x tp where the config fixes both; else the GPUs; else the fewest that fit, from two."""
     import torch
 
     from torchtrain.runtime.device import device_type
@@ -89,7 +89,7 @@ def _status(exit_codes: dict[int, int]) -> int:
     exited = [code for code in exit_codes.values() if code > 0]
     for rank, code in sorted(exit_codes.items()):
         if code < 0 and (code != -signal.SIGTERM or not exited):
-            hint = " If nobody sent that, the machine ran out of memory." if code == -signal.SIGKILL else ""
+            hint = f" If nobody sent that, the machine ran out of memory.\n{MEMORY_HINT}" * (code == -signal.SIGKILL)
             print(f"error: rank {rank} was killed by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
             return max(exited, default=128 - code)
     return max(exited, default=1)

@@ -15,6 +15,11 @@ from torchtrain.errors import TorchtrainError
 from torchtrain.runtime.environment import Ranks
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+MEMORY_HINT = (
+    "To train in less, lower training.micro_batch_size, set training.activation_checkpoint, raise "
+    "parallelism.tensor_parallel_degree or lower parallelism.data_parallel_replicate_degree: none of them changes the "
+    "losses. torchtrain plan CONFIG --gpus N --gpu-type T shows what fits."
+)
 _SECONDS_FOR_FIRST_RANK = 10
 
 
@@ -36,16 +41,23 @@ def program() -> Iterator[None]:
     except KeyboardInterrupt:
         _leave("interrupted" if ranks.local_rank == 0 else "", 128 + signal.SIGINT, ranks)
     except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        if _is_out_of_memory(error):
+            _leave(f"error: rank {ranks.rank} ran out of memory: {reason}\n{MEMORY_HINT}", 1, ranks)
         if ranks.size == 1:
             raise
         if _is_lost_peer(error):
-            reason = str(error).strip().splitlines()[0]
             message = f"error: rank {ranks.rank} lost a rank that died, or froze for job.timeout_seconds: {reason}"
             _leave(message, 1, ranks)
         _leave(f"rank {ranks.rank} crashed:\n{traceback.format_exc()}", 1, ranks)
     if ranks.size > 1:
         for number in STOP_SIGNALS:  # the work is done and saved, and a late signal should not make it look failed
             signal.signal(number, signal.SIG_IGN)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """By text: torch.OutOfMemoryError is only a GPU allocator's, and the driver and the CPU's raise other types."""
+    return isinstance(error, RuntimeError) and any(x in str(error) for x in ("out of memory", "DefaultCPUAllocator"))
 
 
 def _is_lost_peer(error: Exception) -> bool:

@@ -1,0 +1,47 @@
+"""The real training step as one rank of a job, with no other ranks and no memory behind its tensors."""
+
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from torchtrain.build import build_model
+from torchtrain.config import JobConfig
+from torchtrain.config.chunks import CHUNK_TOKENS
+from torchtrain.optim import Optimizer
+from torchtrain.parallelisms import ParallelDims
+from torchtrain.plan.job import Job
+from torchtrain.plan.measure import FakeFloats, Measurement, measuring
+from torchtrain.runtime.prefetch import Batch
+from torchtrain.step import train_step
+
+
+def simulate(config: JobConfig, job: Job, rank: int) -> Measurement:
+    """One step of `job`, which is of this `config`. This process must have no process group."""
+    training = config.training.model_copy(update={"compile": False})
+    if training.precision == "auto":
+        training.precision = "bfloat16"
+    config = config.model_copy(update={"training": training})
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=job.dp * job.tp)
+    try:
+        mesh = ParallelDims(job.dp, job.tp, job.dp * job.tp).build_mesh("cpu")
+        # The tensors say that they are on the CPU, since a torch without CUDA cannot even fake a GPU.
+        with mock.patch.dict(CHUNK_TOKENS, cpu=CHUNK_TOKENS[job.device]), FakeFloats():
+            model = build_model(job.shape, config, mesh, torch.device("cpu"))
+            scale_loss = training.precision == "float16"
+            optimizer = Optimizer(model, config.optimizer, max_norm=training.max_norm, scale_loss=scale_loss)
+            batches = [_batch(job) for _ in range(job.n_micro_batches)]
+            with measuring(optimizer) as measurement:
+                train_step(model, optimizer, batches, mesh["dp"], config.optimizer.lr)
+        return measurement
+    finally:
+        dist.destroy_process_group()
+        _clear_sharding_prop_cache()  # it would give an equal mesh of a later job these dead groups
+
+
+def _batch(job: Job) -> Batch:
+    tokens, targets = torch.zeros(2, job.rows, job.seq_len, dtype=torch.int64)
+    starts = torch.arange(job.rows + 1, dtype=torch.int32) * job.seq_len
+    return Batch(tokens, targets, starts if job.mask_documents else None)
