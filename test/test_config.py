@@ -100,6 +100,7 @@ def test_untidy_files_read_as_the_clean_one(file, raw):
         ),
         ("[job]\n\ndescription = oops\n", "line 3"),
         ('[job]\n\ndescription = "oops', "line 3"),
+        ("[job]\ndescription =\u00a0'a'", r'''"description =\xa0'a'"'''),
         (b'[job]\ndescription = "\xe9"', "line 2 is not UTF-8"),
         ("[job]\nconfig_version = 2", "up to version 1"),
         ("[checkpoint]\nenable = false\nload_step = 3", "needs checkpoint.enable = true"),

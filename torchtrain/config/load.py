@@ -4,6 +4,7 @@ import codecs
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -91,7 +92,10 @@ def _read_toml(path: str) -> dict[str, Any]:
         raise UserError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         end = f"at the end of the file, line {len(text.splitlines())}"
-        raise UserError(f"{path}: broken TOML: {str(error).replace('at end of document', end)}.") from None
+        # Shown with escapes, since the cause may be invisible, as a no-break space from a web page is.
+        at = re.search(r"at line (\d+)", str(error))
+        shown = ": " + repr(text.split("\n")[int(at[1]) - 1][:200]) if at else ""
+        raise UserError(f"{path}: broken TOML: {str(error).replace('at end of document', end)}{shown}.") from None
 
     for section, table in tables.items():
         if not isinstance(table, dict):
