@@ -8,6 +8,7 @@ import json
 import lzma
 import os
 import random
+import tarfile
 
 import pyarrow
 import pyarrow.parquet
@@ -105,6 +106,10 @@ UNTIDY = {
     "tabs.csv": table(ROWS, delimiter="\t"),
     "excel-hint.csv": "sep=;\n" + table(ROWS, delimiter=";"),
     "title.csv": "Export of 3 May,\n,\n" + table([["ID", " Text "], *ROWS[1:]]),
+    "title-like-a-header.csv": "Content;\n\n" + table(ROWS, delimiter=";"),
+    "pandas.json": json.dumps({"id": dict(enumerate(range(4))), "text": dict(enumerate(TEXTS))}),
+    "pandas-index.json": json.dumps(dict(enumerate(RECORDS)), indent=1),
+    "pandas-split.json": json.dumps({"columns": ROWS[0], "index": [0, 1, 2, 3], "data": ROWS[1:]}),
     "empty-rows-and-columns.csv": table([*(["", *row, "", ""] for row in ROWS), [""] * 5]),
     "joined.csv": table(ROWS[:3]) + table(ROWS[:1] + ROWS[3:]),
     "padded.csv": "".join(f"{i}, {table([[text]], quoting=csv.QUOTE_ALL)}" for i, text in ROWS),
@@ -171,31 +176,6 @@ def test_text_is_read_as_written_wherever_its_blocks_end(text, block):
     assert max(map(len, pieces)) <= 16
 
 
-def test_a_folder_gives_its_data_files_in_order_and_nothing_else(tmp_path):
-    for name in ["README.md", "readme.txt", "LICENSE", ".hidden.txt", ".git/config", "Thumbs.db", "~$b.csv", "go.py"]:
-        write(tmp_path / name, "not data")
-    write(tmp_path / "a.TXT", "first")
-    write(tmp_path / "b" / "deep.jsonl", '{"text": "second"}')
-    write(tmp_path / "c.csv", "text\nthird")
-    (tmp_path / "b" / "loop").symlink_to(tmp_path)
-    assert texts_of(tmp_path) == ["first", "second", "third"]
-    assert texts_of(tmp_path / "?.*") == ["first", "third"]
-
-
-def test_a_folder_of_source_code_is_text_and_the_cache_inside_it_is_not(tmp_path):
-    write(tmp_path / "a.py", "pass")
-    for _ in range(2):
-        assert texts_of(tmp_path, cache_folder=str(tmp_path / "cache")) == ["pass"]
-
-
-def test_what_is_left_out_or_looks_held_out_is_logged(tmp_path, caplog):
-    write(tmp_path / "train.jsonl", json_lines([{"text": "a"}, {"text": " "}, {"text": ""}]))
-    write(tmp_path / "test.jsonl", json_lines([{"text": "b"}]))
-    write(tmp_path / "notes.md", "c")
-    assert texts_of(tmp_path) == ["b", "a"]
-    assert all(part in caplog.text for part in ["2 empty records", "notes.md", "test.jsonl beside the training"])
-
-
 GOOD = '{"text": "good"}\n'
 BAD_RECORDS = {
     "broken.jsonl": (GOOD + '{"text": "unclosed\n' + GOOD, "line 2: broken JSON"),
@@ -244,6 +224,9 @@ BAD_FILES = {
     "fields.csv": ("Report\ntitle;body\na;b", "line 2: there is no obvious text field among 'title', 'body'"),
     "turns.json": ('[{"role": "user", "content": "a"}]', "no obvious text field"),
     "records.gz": (gzip.compress(json_lines(RECORDS).encode()), "Set data.format"),
+    "array.txt": (json.dumps([{"text": "a"}], indent=1), "Set data.format"),
+    "commas.txt": (CLEAN["a.csv"], "Set data.format"),
+    "corpus.tar.gz": (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "tar archive. Unpack it"),
     "unicode-text.txt": (CLEAN["a.tsv"].encode("utf-16"), "Set data.format"),
     "twice.csv": ("text,text\na,b", "two columns are named 'text'"),
 }

@@ -109,10 +109,14 @@ def _batches(part: Part, reader: Reader, tokenizer: Tokenizer) -> Iterator[_Batc
                 yield batch
                 batch = _Batch([file])
             batch.segments.append(segment)
-            batch.cost += _SEGMENT_COST + (len(segment.content) if isinstance(segment.content, str) else 0)
+            batch.cost += _cost(segment)
     if batch.segments:
         batch.bytes_read = part.size
         yield batch
+
+
+def _cost(segment: Segment) -> int:
+    return _SEGMENT_COST + (len(segment.content) if isinstance(segment.content, str) else 0)
 
 
 def _segments(file: DataFile, reader: Reader, tokenizer: Tokenizer) -> Iterator[Segment]:
@@ -149,7 +153,7 @@ def _encode(
     segments: list[Segment], tokenizer: Tokenizer, report: Callable[[float], None], first_byte: int, last_byte: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The tokens, the offsets at which documents open, and those at which tokens stop or start being targets."""
-    costs = np.cumsum([_SEGMENT_COST + (len(s.content) if isinstance(s.content, str) else 0) for s in segments])
+    costs = np.cumsum(list(map(_cost, segments)))
     bounds = [0, *(np.flatnonzero(np.diff(costs // _CALL_CHARS)) + 1), len(segments)]
 
     def encode(span: tuple[int, int]) -> tuple[np.ndarray, list[int]]:

@@ -50,6 +50,7 @@ def prepare_corpus(
         given = load_tokenizer(tokenizer.path) if tokenizer.path else None
         sources = find_sources(data.dataset, data, "data.dataset", root, rank, size)
         others = find_sources(validation.dataset or [], data, "validation.dataset", root, rank, size)
+        _warn_of_overlap(sources, others)
         parts = [find_parts(source, root, rank, size) for source in sources]
         contents = [key_of([part.content for part in each]) for each in parts]
         coder = given or trained_tokenizer(sources, contents, tokenizer.vocab_size or default_vocab_size, root)
@@ -82,6 +83,13 @@ def prepare_evaluation(
         sources = find_sources(data.dataset, data, "data.dataset", root, rank, size)
         streams = [_stream(each, find_parts(each, root, rank, size), tokenizer, root, rank, size) for each in sources]
     return Samples(streams, tokenizer, seq_len=seq_len, shuffle=False, mask_documents=data.mask_documents)
+
+
+def _warn_of_overlap(sources: Sequence[Source], held_out: Sequence[Source]) -> None:
+    # All that is known of a file but its path, which may be spelt in several ways.
+    paths = {file[1:]: file.path for source in held_out for file in source.files}
+    if both := next((paths[file[1:]] for source in sources for file in source.files if file[1:] in paths), None):
+        logger.warning("%s is in validation.dataset, and is trained on too. Narrow data.dataset.", both)
 
 
 @contextmanager

@@ -13,15 +13,21 @@ _FORMATS = {
 _BY_EXTENSION = {extension: name for name, extensions in _FORMATS.items() for extension in extensions}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _BESIDE_DATA = re.compile(
-    r"readme([._-]\w\w)?(\.(md|txt|rst|html))?|(.*\.)?licen[cs]e|(licen[cs]e|copying|notice|citation)(\.(md|txt|rst|cff))?"
+    r"(read[ _-]?me|licen[cs]e)([ _-][a-z_-]+|\.[a-z]{2}([_-][a-z]{2})?)?(\.(md|txt|rst|html|pdf))?"
+    r"|.*\.(licen[cs]e|md5|sha256|bak)"
+    r"|(copying|notice|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
     r"|thumbs\.db|desktop\.ini|~\$.*|.*~|.*:zone\.identifier|_success|dataset_(infos?|dict)\.json|\..*"
 )
 _SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
 
 
+def unpacked(path: str) -> str:
+    return _COMPRESSED.sub("", path)
+
+
 def format_of(path: str) -> str | None:
     """None for an extension that is not a data format's."""
-    extensions = _COMPRESSED.sub("", os.path.basename(path).lower()).split(".")[1:]
+    extensions = unpacked(os.path.basename(path).lower()).split(".")[1:]
     if len(extensions) > 1 and extensions[-1] == "txt" and _BY_EXTENSION.get(extensions[-2]) in ("json", "csv"):
         extensions.pop()  # Notepad adds it
     return _BY_EXTENSION.get(extensions[-1]) if extensions else None

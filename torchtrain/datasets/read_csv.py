@@ -3,7 +3,7 @@
 import csv
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from torchtrain.datasets.records import Layout
@@ -12,6 +12,8 @@ from torchtrain.datasets.streams import MAX_RECORD_CHARS, BadRecord, numbered_li
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _TITLE_LINES = 30
+
+ABOVE_HEADER = object()  # in place of a row, so that it is counted
 
 Line = tuple[int, str | BadRecord]
 
@@ -22,13 +24,25 @@ class _Header(NamedTuple):
     delimiter: str
     is_padded: bool  # as in `id, text`
 
+    @property
+    def n_names(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
 
 def read_csv(text: IO[str], layout: Layout) -> Iterator[tuple[int, Any]]:
     """Each row as a dictionary, or a BadRecord, with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = numbered_lines(text)
-    if not (header := _find_header(lines, layout)):
+    above: list[int] = []
+    if not (header := _find_header(lines, layout, above)):
         return
+    if header.n_names == 1 and (below := next(filter(_is_filled, lines), None)):  # a title may read "Text" too
+        if (better := _as_header(below, layout)) and better.n_names > 1 and not better.is_padded:
+            above.append(header.number)
+            header = better
+        else:
+            lines = chain([below], lines)
+    yield from ((number, ABOVE_HEADER) for number in above)
     names = [name.strip() for name in header.cells]
     if twice := [name for name in layout.columns(names) if names.count(name) > 1]:
         raise BadRecord(f"two columns are named {twice[0]!r}", "Rename one", line=header.number)
@@ -46,25 +60,41 @@ def read_csv(text: IO[str], layout: Layout) -> Iterator[tuple[int, Any]]:
             yield number, dict(zip(names, cells, strict=False))
 
 
-def _find_header(lines: Iterator[Line], layout: Layout) -> _Header | None:
-    """The first line that names the fields to read, under any delimiter. None for an empty file."""
+def _find_header(lines: Iterator[Line], layout: Layout, above: list[int]) -> _Header | None:
+    """The first line that names the fields to read. None for an empty file. Those before it are added to `above`."""
     likeliest: tuple[list[str], int] = ([], 1)
-    filled = ((number, line) for number, line in lines if isinstance(line, BadRecord) or line.strip())
-    for number, line in islice(filled, _TITLE_LINES):
+    for number, line in islice(filter(_is_filled, lines), _TITLE_LINES):
         if isinstance(line, BadRecord):
             raise line
+        if header := _as_header((number, line), layout):
+            return header
+        if line.strip(_DELIMITERS + " \n") and not line.lower().startswith("sep="):  # Excel's hint
+            above.append(number)
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if layout.recognise(cells):
-                is_padded = line.count(f"{delimiter} ") == len(cells) - 1 > 0 and cells == list(map(str.strip, cells))
-                # With one column nothing tells the delimiter, and a spreadsheet quotes only its own.
-                return _Header(number, cells, delimiter if len(cells) > 1 else _NO_DELIMITER, is_padded)
             # For the message: the first line with several cells, which a title is not.
-            if len(likeliest[0]) < min(2, len(names := [cell for cell in cells if cell.strip()])):
+            if len(likeliest[0]) < min(2, len(names := [cell for cell in _cells(line, delimiter) if cell.strip()])):
                 likeliest = names, number
     if likeliest[0]:
         raise layout.no_field(*likeliest)
     return None
+
+
+def _as_header(numbered: Line, layout: Layout) -> _Header | None:
+    number, line = numbered
+    for delimiter in _DELIMITERS:
+        if isinstance(line, str) and layout.recognise(cells := _cells(line, delimiter)):
+            is_padded = line.count(f"{delimiter} ") == len(cells) - 1 > 0 and cells == list(map(str.strip, cells))
+            # With one column nothing tells the delimiter, and a spreadsheet quotes only its own.
+            return _Header(number, cells, delimiter if len(cells) > 1 else _NO_DELIMITER, is_padded)
+    return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _is_filled(line: Line) -> bool:
+    return isinstance(line[1], BadRecord) or bool(line[1].strip())
 
 
 def _rows(lines: Iterator[Line], delimiter: str, padded: bool) -> Iterator[tuple[int, list[str] | BadRecord]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchtrain.config.data import ReadOptions
-from torchtrain.datasets.read_csv import read_csv
+from torchtrain.datasets.read_csv import ABOVE_HEADER, read_csv
 from torchtrain.datasets.read_json import read_json
 from torchtrain.datasets.read_parquet import read_parquet
 from torchtrain.datasets.read_text import read_text
@@ -19,13 +19,16 @@ from torchtrain.datasets.sources import DataFile
 from torchtrain.datasets.streams import LFS_POINTER, BadRecord, damaged, open_text
 from torchtrain.errors import UserError
 
-# How JSON Lines begins under another name, and a table that a spreadsheet saved as .txt.
+# How JSON begins under another name, and a table that a spreadsheet saved as .txt.
 _RECORDS = re.compile(
-    r'\{(?=").*"(text|messages|conversations|instruction)": ?["\[]|(\w+\t)+text\s|text\t\w', re.IGNORECASE
+    r'(\[\s*)?\{\s*(?=").*"(text|messages|conversations|instruction)": ?["\[]'
+    r"|(\w+[\t,;])+text[\t,;\n]|text[\t,;]\w+[\t,;\n]|instruction[\t,;](input|output)",
+    re.IGNORECASE,
 )
 _PHRASES = {
     "empty": "left out {n:,} empty record{s}",
     "unanswered": "left out {n:,} record{s} with no response, which data.train_on_prompts = true would keep",
+    "titles": "left out {n:,} line{s} above a table's header",
     "bad": "skipped {n:,} bad record{s}",
     "cut_short": "skipped all or the rest of {n:,} file{s}",
 }
@@ -37,6 +40,7 @@ class Tally:
 
     empty: int = 0
     unanswered: int = 0
+    titles: int = 0
     bad: int = 0
     cut_short: int = 0
     first_bad: str = ""
@@ -115,6 +119,9 @@ class Reader:
 
     def _rows(self, file: DataFile, layout: Layout, rows: Iterator[tuple[int, Any]]) -> Iterator[Record]:
         for count, (line, row) in enumerate(((line, row) for line, value in rows for row in layout.unwrap(value)), 1):
+            if row is ABOVE_HEADER:
+                self.tally.titles += 1
+                continue
             try:
                 record = layout.record(row, line)
             except BadRecord as bad:

@@ -85,10 +85,13 @@ class Layout:
         return self._kind in ("chat", "instruction")
 
     def unwrap(self, row: Any) -> list[Any]:
-        """The records in `{"data": [...]}`, or just the record."""
-        if not self._kind and isinstance(row, dict) and not self.recognise(row):
-            return next((row[key] for key in row if plain(key) in _WRAPPERS and isinstance(row[key], list)), [row])
-        return [row]
+        """The records in `{"data": [...]}` or in a table from pandas, or just the record."""
+        if self._kind or not isinstance(row, dict):
+            return [row]
+        if rows := _from_pandas(row):
+            return rows
+        wrapped = (row[key] for key in row if plain(key) in _WRAPPERS and isinstance(row[key], list))
+        return [row] if self.recognise(row) else next(wrapped, [row])
 
     def record(self, row: Any, line: int) -> Record | None:
         """None if there is nothing to learn from it."""
@@ -109,7 +112,9 @@ class Layout:
             text = self._string(values[0], self._options.text_field or self._needed[0])
             return Record(text) if text.strip() else None
         extras = {name: self._get(row, name, required=False) for name in self._optional}
-        extras = {name: self._string(value, name) for name, value in extras.items() if value not in (None, "")}
+        # pandas writes an empty cell as NaN, the one value that differs from itself.
+        extras = {name: self._string(v, name) for name, v in extras.items() if v is not None and v == v}
+        extras = {name: text for name, text in extras.items() if text.strip()}
         turns = [{"role": "system", "content": extras.pop("system")}] if "system" in extras else []
         if self._kind == "chat":
             turns += self._turns(values[0])
@@ -161,6 +166,22 @@ class Layout:
         if len(value) > MAX_RECORD_CHARS:
             raise too_long()
         return check_text(value, self._options.encoding)
+
+
+def _from_pandas(table: dict[str, Any]) -> list[Any]:
+    """The rows that `DataFrame.to_json` writes by column, which is its default, by index or split. Else none."""
+    names, rows = table.get("columns"), table.get("data")
+    if isinstance(names, list) and isinstance(rows, list):
+        fits = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows] if fits else []
+    if not table or not all(isinstance(value, dict) for value in table.values()):
+        return []
+    if all(map(str.isdecimal, table)):
+        return list(table.values())
+    index = next(iter(table.values())).keys()
+    if all(map(str.isdecimal, index)) and all(column.keys() == index for column in table.values()):
+        return [{name: column[i] for name, column in table.items()} for i in index]
+    return []
 
 
 def _describe(value: Any) -> str:

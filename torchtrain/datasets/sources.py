@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torchtrain.config.data import DataSection, ReadOptions, SourceTable
 from torchtrain.datasets import hub
-from torchtrain.datasets.file_names import format_of, is_beside_data, split_of
+from torchtrain.datasets.file_names import format_of, is_beside_data, split_of, unpacked
 from torchtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -132,6 +132,8 @@ def _local_paths(name: str, key: str, configured_format: str, root: Path) -> lis
     if left_out := sorted(set(everything) - set(paths)):
         level = logging.INFO if all(map(is_beside_data, left_out)) else logging.WARNING
         logger.log(level, "%s: left out as not being data%s", name, _list(left_out, ": "))
+    if twice := [path for path in paths if unpacked(path) != path and unpacked(path) in formats]:
+        logger.warning("%s = %r takes in both %s and its unpacked copy. A glob can leave one out.", key, name, twice[0])
     splits = {split_of(os.path.basename(path)): path for path in paths if formats[path] not in (None, "text")}
     if "train" in splits and (other := splits.get("validation") or splits.get("test")):
         logger.warning("%s = %r takes in %s beside the training files. A glob can leave it out.", key, name, other)

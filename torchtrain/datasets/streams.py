@@ -70,6 +70,8 @@ def open_text(raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
     encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding or _guess_encoding(head))
     start = head.decode(encoding, "replace")
     kind = next((kind for magic, kind in _NOT_TEXT.items() if head.startswith(magic)), None)
+    if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
+        raise BadRecord("this is a tar archive", "Unpack it and name the folder")
     if kind or len(_CONTROLS.findall(start)) > 2 + len(start) / 50:
         mend = "Convert it to text, JSON, CSV or Parquet; set data.format or data.encoding if it is one"
         raise BadRecord(f"this is {kind or 'a binary file'}, not text", mend)
