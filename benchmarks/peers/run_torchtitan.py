@@ -52,6 +52,15 @@ class RandomTokens:
             yield {"input": tokens[:, :-1].contiguous()}, tokens[:, 1:].contiguous()
 
 
+def parallelize_for_compiled_tp(model, *arguments):
+    """On torch 2.13 its backward fails if the first compiled block is handed a collective that is still in flight."""
+    from torchtitan.models.llama3 import parallelize_llama
+
+    model = parallelize_llama(model, *arguments)
+    model.tok_embeddings.register_forward_hook(lambda module, tokens, x: x.clone())
+    return model
+
+
 def train_on_random_tokens() -> None:
     from torchtitan import train
     from torchtitan.models import llama3
@@ -61,6 +70,8 @@ def train_on_random_tokens() -> None:
     # It rounds 8/3 x dim up to a multiple of this, which gives hidden_dim itself.
     shape = llama3.TransformerModelArgs(**sizes, multiple_of=job["hidden_dim"])
     changes = {"build_dataloader_fn": RandomTokens, "build_tokenizer_fn": None, "state_dict_adapter": None}
+    if job["tp"] > 1 and job["compile"]:
+        changes["parallelize_fn"] = parallelize_for_compiled_tp
     register_train_spec("peer", dataclasses.replace(llama3.get_train_spec(), model_args={"peer": shape}, **changes))
     train.main(train.Trainer)
 
@@ -75,6 +86,8 @@ def command_line() -> list[str]:
         "training.seq_len": job["seq_len"],
         "training.local_batch_size": job["batch"] // job["dp"],
         "training.mixed_precision_param": job["precision"],
+        # It has no mixed precision with tp alone. Keeping its weights in 16 bits as well errs in its favour.
+        "training.dtype": job["precision"] if job["tp"] > 1 and job["dp"] == 1 else "float32",
         "lr_scheduler.warmup_steps": 1,
         "parallelism.tensor_parallel_degree": job["tp"],
         "parallelism.fsdp_reshard_after_forward": "never",
