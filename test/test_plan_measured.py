@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from itertools import accumulate
 from unittest import mock
 
@@ -11,9 +12,10 @@ import torch.distributed as dist
 from runs import ROOT, as_file, run, small
 
 from torchtrain import train
+from torchtrain.plan import measure
 from torchtrain.plan.command import model_shape
 from torchtrain.plan.job import Job
-from torchtrain.plan.measure import measuring
+from torchtrain.plan.measure import Measurement, measuring
 from torchtrain.plan.memory import memory
 from torchtrain.plan.simulate import simulate
 from torchtrain.plan.traffic import traffic
@@ -63,6 +65,18 @@ def cpu_job(config, n_ranks):
     return Job.of(config, model_shape(config), n_ranks, "cpu")
 
 
+class Patient(Measurement):
+    """gloo's threads let go of a finished collective's tensors only once they get to run, which this lets them."""
+
+    after_collective = False
+
+    def run(self, op, args, kwargs):
+        if self.after_collective:
+            time.sleep(0.002)
+        self.after_collective = "c10d" in op.namespace
+        return super().run(op, args, kwargs)
+
+
 def train_measured(config):
     """The peak and traffic of a real run's last step, and the bytes that it started with."""
     job, figures = cpu_job(config, dist.get_world_size()), {}
@@ -74,7 +88,7 @@ def train_measured(config):
         figures.update(peak=measurement.peak_bytes, traffic=measurement.traffic(job), start=start)
         return result
 
-    with mock.patch("torchtrain.trainer.train_step", measured_step):
+    with mock.patch("torchtrain.trainer.train_step", measured_step), mock.patch.object(measure, "Measurement", Patient):
         train(config)
     return figures
 

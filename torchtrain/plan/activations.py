@@ -12,6 +12,7 @@ class Activations(NamedTuple):
     block: int  # what each block keeps from forward to backward
     backward: int  # the most that one block holds in its backward, with what it kept or recomputes
     loss: int  # the most that the last norm and the loss hold, without the head's weight and gradient
+    head_backward: int  # the same, in backward
     stream: int  # this rank's part of the residual stream
 
 
@@ -40,4 +41,4 @@ def activations(job: Job) -> Activations:
     backward = everything + unused + stream + max(3 * hidden, whole + hidden)
 
     logits = min(tokens, CHUNK_TOKENS[job.device]) * share(shape.vocab_size, tp) * (4 if job.itemsize == 4 else 6)
-    return Activations(block, backward, norm + whole + logits, stream)
+    return Activations(block, backward, norm + whole + logits, norm + whole, stream)

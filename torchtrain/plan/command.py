@@ -94,12 +94,13 @@ def _row(job: Job, cluster: Cluster) -> dict[str, Any]:
 
 def _flags(job: Job, config: JobConfig) -> list[str]:
     values = {
-        "parallelism.data_parallel_degree": job.dp,
         "parallelism.tensor_parallel_degree": job.tp,
         "parallelism.data_parallel_replicate_degree": job.replicas,
         "training.activation_checkpoint": job.activation_checkpoint,
         "training.micro_batch_size": job.rows,
     }
+    if config.parallelism.data_parallel_degree != -1:
+        values["parallelism.data_parallel_degree"] = job.dp
     if config.training.global_batch_size is None:  # it would follow the micro-batch
         values["training.global_batch_size"] = job.batch_size
     return [f"--{key}={value}" for key, value in values.items()]

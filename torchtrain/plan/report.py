@@ -9,10 +9,18 @@ from torchtrain.config import JobConfig
 from torchtrain.config.chunks import CHUNK_TOKENS
 from torchtrain.plan.cluster import GIB, MARGIN, Cluster
 from torchtrain.plan.job import Job
+from torchtrain.plan.memory import Memory
 from torchtrain.plan.rows import FLOPS, MOST_GPUS, NETWORK_BYTES_PER_S, NODE_BYTES_PER_S, RECOMPUTATION
 
 Row = dict[str, Any]
 _WIDTH = 120
+_COLUMNS = {
+    "layout": ["", "dp", "tp", "replicas", "checkpoint", "micro"],
+    "GiB on a GPU": ["weights", "grads", "moments", "activ.", "peak"],
+    "": ["fits", "max micro"],
+    "GiB sent a step": ["tp", "dp", "replicas"],
+    "est.": ["time"],
+}
 
 
 def heading(config: JobConfig, job: Job, cluster: Cluster) -> str:
@@ -26,48 +34,32 @@ def heading(config: JobConfig, job: Job, cluster: Cluster) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    titles = [
-        ["", "", "", "", "check-", "micro-", "GiB a GPU:", "gradi-", "", "activa-", "", "", "largest"],
-        [
-            "",
-            "dp",
-            "tp",
-            "replicas",
-            "pointing",
-            "batch",
-            "weights",
-            "ents",
-            "moments",
-            "tions",
-            "peak",
-            "fits",
-            "micro",
-        ],
-    ]
-    titles[0] += ["GiB sent:", "", "", "est."]
-    titles[1] += ["tp", "dp", "replicas", "time"]
-    lines = _aligned([*titles, *map(_cells, rows)])
-    meshes = groupby(zip(rows, lines[2:], strict=True), lambda pair: (pair[0]["tp"], pair[0]["replicas"]))
-    return "\n".join(lines[:2]) + "\n" + "\n\n".join("\n".join(line for _, line in mesh) for _, mesh in meshes)
+    """Groups of columns side by side, each under its title, and a blank line between meshes."""
+    groups = []
+    for (title, names), cells in zip(_COLUMNS.items(), zip(*map(_cells, rows), strict=True), strict=True):
+        lines = _aligned([names, *cells])
+        groups.append([title.center(len(lines[0])), *lines])
+    titles, names_line, *lines = (" | ".join(parts).rstrip() for parts in zip(*groups, strict=True))
+    meshes = groupby(zip(rows, lines, strict=True), lambda pair: (pair[0]["tp"], pair[0]["replicas"]))
+    return f"{titles}\n{names_line}\n" + "\n\n".join("\n".join(line for _, line in mesh) for _, mesh in meshes)
 
 
-def _cells(row: Row) -> list[Any]:
+def _cells(row: Row) -> list[list[Any]]:
+    mark = ">" * row["recommended"] + "*" * row["configured"]
+    micro = f"{row['micro_batches']} x {row['micro_batch']}"
     return [
-        ">" * row["recommended"] + "*" * row["configured"],
-        *(row[key] for key in ("dp", "tp", "replicas", "activation_checkpoint")),
-        f"{row['micro_batches']} x {row['micro_batch']}",
-        *(_gib(row[f"{name}_bytes"]) for name in ("weights", "gradients", "moments", "activations", "peak")),
-        "yes" if row["fits"] else "NO",
-        row["largest_micro_batch"] or "-",
-        *(_gib(size) if size else "-" for size in row["sent_bytes"].values()),
-        f"{row['estimated_relative_time']:.2f}",
+        [mark, *(row[key] for key in ("dp", "tp", "replicas", "activation_checkpoint")), micro],
+        [_gib(row[f"{name}_bytes"]) for name in Memory._fields],
+        ["yes" if row["fits"] else "NO", row["largest_micro_batch"] or "-"],
+        [_gib(size) if size else "-" for size in row["sent_bytes"].values()],
+        [f"{row['estimated_relative_time']:.2f}"],
     ]
 
 
 def notes(config: JobConfig, job: Job) -> str:
     selective, full = (f"{RECOMPUTATION[mode] - 1:.0%}" for mode in ("selective", "full"))
     paragraphs = [
-        "> is recommended, and * is the config as it stands. A micro-batch of 5 x 4 is five passes of four sequences.",
+        "> is recommended, and * is the config as it stands. Micro 5 x 4 is five micro-batches of four sequences.",
         f"The peak counts tensors in eager mode, with the loss in chunks of {CHUNK_TOKENS[job.device]} tokens. The "
         "margin is for the CUDA context, NCCL and the allocator. The formulas were checked on CPUs, never on a GPU."
         + " training.compile is on, and is not modelled: the compiler keeps other activations."
@@ -122,7 +114,7 @@ def simulation(row: Row) -> str:
 
 def _aligned(rows: Sequence[Sequence[Any]]) -> list[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return [" ".join(f"{cell:>{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    return [" ".join(f"{cell:>{width}}" for cell, width in zip(row, widths, strict=True)) for row in rows]
 
 
 def _gib(size: int) -> str:
