@@ -24,7 +24,7 @@ def _private_cache(tmp_path_factory):
     os.environ["TORCHTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # no longer, since each run leaves process groups, whose threads never rest
 def ranks(tmp_path_factory):
     """`ranks(4)(function, *args)` runs a function on four real ranks: over gloo, or over NCCL given "cuda"."""
     import torch
