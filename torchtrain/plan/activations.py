@@ -36,9 +36,11 @@ def activations(job: Job) -> Activations:
     down = (whole if whole <= hidden else 0) + (stream if tp > 1 else 0)
     selected = q + 2 * kv + attended + stream + (2 * hidden if hidden <= whole else 0) + down
     block = {"none": everything, "selective": stream + selected, "full": stream}[mode]
-    unused = {"none": 0, "selective": stream + down, "full": stream}[mode]  # by the time the block is recomputed
+    # Beside what is recomputed stays the block's input, unless it is float32 and so one of the norm's two tensors.
+    given = stream if job.itemsize < 4 else 0
+    beside = {"none": 0, "selective": given + down, "full": given}[mode]
     # The gate's backward has three more hidden tensors alive; before it, the stream's gradient is gathered.
-    backward = everything + unused + stream + max(3 * hidden, whole + hidden)
+    backward = everything + beside + stream + max(3 * hidden, whole + hidden)
 
     logits = min(tokens, CHUNK_TOKENS[job.device]) * share(shape.vocab_size, tp) * (4 if job.itemsize == 4 else 6)
     return Activations(block, backward, norm + whole + logits, norm + whole, stream)
