@@ -1,10 +1,14 @@
+import logging
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+# A shell starts a background job with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
@@ -22,6 +26,12 @@ def pytest_collection_modifyitems(config, items):
 def _private_cache(tmp_path_factory):
     """Tests, and the processes that they start, leave the user's token cache alone."""
     os.environ["TORCHTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _only_warnings():
+    """An earlier test's run may have turned the whole log on."""
+    logging.getLogger("torchtrain").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="module")  # no longer, since each run leaves process groups, whose threads never rest

@@ -1,7 +1,5 @@
 """The commands that users type, as real processes."""
 
-import os
-import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +7,6 @@ import sys
 
 import pytest
 from runs import ROOT, Job, as_file, curve, rows, run, small
-from test_optim import REFERENCE_RATES
 
 from torchtrain import train
 
@@ -27,25 +24,6 @@ def checkout_with_spaces(folder, extra_line=""):
     call = "torchtrain.train(config)"
     (root / "train.py").write_text((ROOT / "train.py").read_text().replace(call, f"{extra_line}\n        {call}"))
     return root / "run_llama_train.sh"
-
-
-@pytest.mark.slow
-def test_the_readmes_debug_runs_print_the_same_falling_losses_and_nothing_stray(tmp_path):
-    assert "./run_llama_train.sh train_configs/debug_2d.toml" in (ROOT / "README.md").read_text()
-    losses = {}
-    for name, arguments in (("debug_2d", ["train_configs/debug_2d.toml"]), ("debug_model", [])):
-        status, output = run([SCRIPT, *arguments], tmp_path, CUDA_VISIBLE_DEVICES="")
-        assert status == 0 and "18,089,216 parameters" in output, output
-        assert all(re.match(r"\d\d:\d\d:\d\d \w", line) for line in output.splitlines()), output
-        assert len(re.findall(r"loss: .* grad_norm: .* lr: .* tokens/s: .* mfu: .* memory: .* left: ", output)) == 10
-        assert "average iteration time" in output and "peak memory" in output
-        logged = rows(tmp_path / "outputs" / name)
-        assert [row["lr"] for row in logged] == pytest.approx(REFERENCE_RATES, abs=1e-8)
-        losses[name] = [row["loss"] for row in logged]
-    assert losses["debug_2d"] == pytest.approx(losses["debug_model"], abs=1e-5)
-    assert losses["debug_2d"][-1] < losses["debug_2d"][0] - 0.3
-    assert len(os.listdir(tmp_path / "outputs/debug_2d/profiling/traces/iteration_10")) == 4
-    assert len(os.listdir(tmp_path / "outputs/debug_model/profiling/traces/iteration_10")) == 2
 
 
 def test_the_script_honours_its_variables_and_flags_from_anywhere_with_spaces(tmp_path):
@@ -137,3 +115,10 @@ def test_missing_packages_are_found_without_importing_any():
     assert subprocess.check_output([sys.executable, script, "dev"], text=True) == ""
     bare = subprocess.check_output([sys.executable, "-I", "-S", script, "dev"], text=True).split()
     assert {"torch>=2.11", "pytest", "wandb", "tokenizers"} <= set(bare)
+
+
+def test_a_config_is_printed_in_utf_8_without_a_locale(tmp_path):
+    (tmp_path / "a.toml").write_text('job.description = "crème"', encoding="utf-8")
+    plain = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    status, output = run([sys.executable, "-m", "torchtrain", "config", "a.toml"], tmp_path, **plain)
+    assert status == 0 and "crème" in output

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 from unittest import mock
 
@@ -338,3 +339,10 @@ def test_local_ranks_share_the_cores_unless_the_user_chose(environment, calls):
 def test_auto_precision_follows_the_cpus_instructions(feature, dtype):
     with mock.patch("torch.cpu.get_capabilities", return_value={feature: True, "amx_bf16": False}):
         assert devices.compute_dtype("auto", "cpu") == dtype
+
+
+def test_the_log_gives_the_epochs_of_each_weighted_source(tmp_path):
+    paths = [str(write_text(tmp_path / f"{n}.txt", n_words=n)) for n in (400, 4000)]
+    config = small(tmp_path / "run", data__dataset=[{"path": path, "weight": 1} for path in paths], training__steps=2)
+    short, long = map(float, re.findall(r"(\S+) epochs of", logged(train, config)[1]))
+    assert short == pytest.approx(10 * long, rel=0.1)

@@ -217,8 +217,10 @@ def _log_start(
 
 def _log_data(config: JobConfig, corpus: Corpus, progress: Progress, batch_size: int) -> None:
     training = config.training
-    epochs = (progress.samples + max(0, training.steps - progress.step) * batch_size) / len(corpus.train)
+    passes = corpus.train.epochs(progress.samples + max(0, training.steps - progress.step) * batch_size)
+    alike = len({f"{n:.3g}" for _, n in passes}) == 1  # as they are unless the sources have weights
+    epochs = f"{passes[0][1]:.3g} epochs" if alike else ", ".join(f"{n:.3g} epochs of {name}" for name, n in passes)
     logger.info(
         f"data: {corpus.train.n_tokens:,} tokens, vocabulary {corpus.tokenizer.vocab_size:,}; "
-        f"{training.steps} steps of {batch_size} x {training.seq_len} make {epochs:.3g} epochs"
+        f"{training.steps} steps of {batch_size} x {training.seq_len} make {epochs}"
     )

@@ -1,6 +1,7 @@
 """How a torchtrain process ends: one message for a known error, a traceback for a crash, and no orphans."""
 
 import faulthandler
+import io
 import os
 import signal
 import sys
@@ -29,6 +30,8 @@ def program() -> Iterator[None]:
     ranks = Ranks.from_environment()
     with suppress(ValueError, OSError):  # stderr may not be a real file
         faulthandler.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(encoding="utf-8")  # a batch job often has no locale, and a printed config must be UTF-8
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_die_with_launcher, args=(os.getppid(),), daemon=True).start()
     try:
