@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 from functools import partial
 from typing import TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -15,6 +16,11 @@ from torchtrain.models import linear_cross_entropy
 from torchtrain.parallelisms.mesh import axis
 
 M = TypeVar("M", bound=nn.Module)
+
+if torch.__version__ < "2.13":
+    # There, a gathered sequence that tp does not divide keeps its padding's strides, and the next view of it fails.
+    _unpad = Shard._maybe_unpad_tensor
+    Shard._maybe_unpad_tensor = lambda *args, **kwargs: _unpad(*args, **kwargs).contiguous()  # type: ignore[method-assign]
 
 
 def apply_tensor_parallel(model: M, mesh: DeviceMesh, plan: Mapping[str, ParallelStyle]) -> M:
