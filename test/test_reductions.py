@@ -77,7 +77,7 @@ class Watch(TorchDispatchMode):
             group = dist.distributed_c10d._resolve_process_group(args[-1])
         if group is not None:
             self.collectives.append((name, dist.get_process_group_ranks(group)))
-            kind = next(kind for kind in ("gather", "scatter", "reduce") if kind in name)
+            kind = next((kind for kind in ("gather", "scatter", "reduce") if kind in name), name)
             self.sizes.append((kind, max(x.nbytes for x in tree_leaves((args, result)) if torch.is_tensor(x))))
         self.reads += name in ("_local_scalar_dense", "nonzero")
         return result

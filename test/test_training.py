@@ -123,7 +123,7 @@ def test_mask_documents_reaches_the_model_on_any_mesh(ranks, tmp_path):
 
 
 def operators_of_a_run(config):
-    """How often two steps gathered weights, ran SiLU and were compiled."""
+    """How often a step gathered weights, ran a norm and compiled a block."""
     torch._dynamo.reset()
     with (
         mock.patch("torch.compile", side_effect=lambda function, **_: function) as compiler,
@@ -131,22 +131,22 @@ def operators_of_a_run(config):
     ):
         train(config)
     counts = {event.key: event.count for event in profile.key_averages()}
-    return {"gathers": counts["c10d::_allgather_base_"], "silu": counts["aten::silu"], "compiled": compiler.call_count}
+    return counts["c10d::_allgather_base_"], counts["aten::rms_norm"], compiler.call_count
 
 
 @pytest.mark.parametrize(
-    ("keys", "gathers", "silu", "compiled"),
+    ("keys", "gathers", "norms", "compiled"),
     [
-        ({}, 6, 2, 0),  # two blocks twice, the head, and the rest
-        ({"parallelism__reshard_after_forward": False}, 4, 2, 0),
-        ({"training__activation_checkpoint": "full"}, 6, 4, 0),
-        ({"training__micro_batch_size": 2}, 12, 4, 0),
-        ({"training__compile": True}, 6, 2, 2),
+        ({}, 6, 5, 0),  # two blocks twice, the head, and the rest; two norms a block, and the last
+        ({"parallelism__reshard_after_forward": False}, 4, 5, 0),
+        ({"training__activation_checkpoint": "full"}, 6, 9, 0),
+        ({"training__micro_batch_size": 2}, 12, 10, 0),
+        ({"training__compile": True}, 6, 5, 2),
     ],
 )
-def test_each_key_that_should_change_only_the_work_does(ranks, tmp_path, keys, gathers, silu, compiled):
+def test_each_key_that_should_change_only_the_work_does(ranks, tmp_path, keys, gathers, norms, compiled):
     config = small(tmp_path / "run", training__steps=1, **keys)
-    assert ranks(2)(operators_of_a_run, config) == [{"gathers": gathers, "silu": silu, "compiled": compiled}] * 2
+    assert ranks(2)(operators_of_a_run, config) == [(gathers, norms, compiled)] * 2
 
 
 def test_a_micro_batch_alone_sets_the_global_batch(ranks, tmp_path):
