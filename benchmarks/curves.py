@@ -44,7 +44,7 @@ def draw(curves: dict[str, list[float]]) -> None:
     for axes, title in ((left, "Loss"), (right, "Distance from the loss of one process")):
         axes.axvline(KILLED_AT, color="grey", linestyle=":")
         axes.set(title=title, xlabel="step")
-    left.legend(frameon=False, fontsize=9)
+    left.legend(framealpha=1, fontsize=9)
     right.set_yscale("log")
     figure.savefig(ROOT / "docs/curves.png", dpi=110)
 
