@@ -164,6 +164,11 @@ def test_a_failed_write_is_one_clear_error_on_all_ranks(ranks, finished, copy, r
     assert [row["step"] for row in rows(copy)] == list(range(1, 15))
 
 
+def test_a_write_that_fails_within_a_large_tensor_gives_the_systems_reason(ranks, tmp_path):
+    config = small(tmp_path / "run", model__vocab_size=20_000, training__steps=3)
+    assert "File too large" in str(ranks(1)(train_on_a_disk_that_fills, config, 0, 1_000_000)[0])
+
+
 def test_a_second_job_in_a_live_jobs_folder_is_refused(ranks, tmp_path):
     config, errors = small(tmp_path / "run"), []
 

@@ -22,9 +22,20 @@ def host_copy(state: State) -> State:
     }
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        """torch.save hides the system's error, such as a full disk, behind one about its zip file's offsets."""
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 def write_tensors(state: State, folder: Path, peers: Peers) -> None:
     # Copying ahead uses a CUDA stream, which in a new thread would be one of GPU 0's.
-    writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)
+    writer = _Writer(folder, sync_files=True, per_thread_copy_ahead=0)
     with _explained(f"write the checkpoint {folder}"):
         dcp.save(state, storage_writer=writer, process_group=peers.group)
 
