@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torchtrain.metrics.steps import StepResult, read_back
 from torchtrain.models import loss
 from torchtrain.parallelisms import apply_tensor_parallel, dist_max, dist_mean, dist_sum
+from torchtrain.plan.measure import group_of
 from torchtrain.step import train_step
 
 
@@ -70,12 +71,7 @@ class Watch(TorchDispatchMode):
         if any(issubclass(kind, torch.distributed.tensor.DTensor) for kind in types):
             return NotImplemented  # comes back as the plain operators that it is made of
         result, name = op(*args, **(kwargs or {})), op.__name__.split(".")[0]
-        group = None
-        if op.namespace == "c10d":
-            group = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
-        elif op.namespace == "_c10d_functional" and isinstance(args[-1], str):
-            group = dist.distributed_c10d._resolve_process_group(args[-1])
-        if group is not None:
+        if (group := group_of(op, args)) is not None:
             self.collectives.append((name, dist.get_process_group_ranks(group)))
             kind = next((kind for kind in ("gather", "scatter", "reduce") if kind in name), name)
             self.sizes.append((kind, max(x.nbytes for x in tree_leaves((args, result)) if torch.is_tensor(x))))

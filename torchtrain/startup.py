@@ -19,7 +19,6 @@ from torchtrain.checkpoint.save import Saver
 from torchtrain.checkpoint.store import Store, replace_text
 from torchtrain.checkpoint.tensors import State, read_tensors
 from torchtrain.config import JobConfig, dump_config
-from torchtrain.config.schema import DEFAULT_BATCH_SIZE
 from torchtrain.datasets import Corpus, prepare_corpus
 from torchtrain.errors import UserError
 from torchtrain.metrics.hardware import peak_flops
@@ -71,7 +70,8 @@ def start_run(config: JobConfig) -> Iterator[Run]:
         # A resumed run has all that it needs from `init_from` in its own checkpoint.
         source = open_source(config.model.init_from, peers) if config.model.init_from and not found else None
         shape, corpus, fingerprints = _shape_and_data(config, found, source, peers)
-        batch_size = _global_batch_size(config, found, dims.dp)
+        saved_size = found.manifest.config.training.global_batch_size if found else None
+        batch_size = training.sequences_a_step(dims.dp, saved_size)
         config = config.model_copy(deep=True)
         config.training.global_batch_size = batch_size
 
@@ -188,13 +188,6 @@ def _check_ranks_agree(fingerprints: dict[str, str], peers: Peers) -> None:
                 f"rank {rank} and rank 0 differ in their {' and '.join(differing)}. Give every node the same files "
                 'for data.dataset and tokenizer.path, and for "stdlib" the same Python.'
             )
-
-
-def _global_batch_size(config: JobConfig, found: Found | None, dp: int) -> int:
-    training = config.training
-    saved = found.manifest.config.training.global_batch_size if found else None
-    from_micro = training.micro_batch_size and training.micro_batch_size * dp
-    return training.global_batch_size or saved or from_micro or DEFAULT_BATCH_SIZE
 
 
 def _for_any_mesh(config: JobConfig) -> str:

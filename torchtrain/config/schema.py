@@ -117,6 +117,11 @@ class TrainingSection(Section):
         default=5, description="Stop with an error after this many non-finite gradients in a row."
     )
 
+    def sequences_a_step(self, dp: int, saved: int | None = None) -> int:
+        """The global batch size on `dp` ranks. Where it is unset, a resumed run keeps the `saved` one."""
+        from_micro = self.micro_batch_size and self.micro_batch_size * dp
+        return self.global_batch_size or saved or from_micro or DEFAULT_BATCH_SIZE
+
 
 class OptimizerSection(Section):
     """The optimizer."""

@@ -5,7 +5,7 @@ from typing import Self
 
 from torchtrain.config import JobConfig
 from torchtrain.config.flavors import LlamaConfig
-from torchtrain.config.schema import DEFAULT_BATCH_SIZE, ActivationCheckpoint
+from torchtrain.config.schema import ActivationCheckpoint
 
 
 def share(size: int, parts: int) -> int:
@@ -32,13 +32,13 @@ class Job:
     def of(cls, config: JobConfig, shape: LlamaConfig, n_ranks: int, device: str = "cuda") -> Self:
         """The config as it stands. Its degrees need not fit `n_ranks`."""
         training, degrees = config.training, config.parallelism
-        dp, micro = share(n_ranks, degrees.tensor_parallel_degree), training.micro_batch_size
-        batch_size = training.global_batch_size or (micro * dp if micro else DEFAULT_BATCH_SIZE)
+        dp = share(n_ranks, degrees.tensor_parallel_degree)
+        batch_size = training.sequences_a_step(dp)
         return cls(
             shape=shape,
             seq_len=training.seq_len,
             batch_size=batch_size,
-            micro_batch_size=micro or batch_size,
+            micro_batch_size=training.micro_batch_size or batch_size,
             dp=dp,
             tp=degrees.tensor_parallel_degree,
             replicas=degrees.data_parallel_replicate_degree,

@@ -74,7 +74,7 @@ class Measurement(_PlainOps):
         for x in tree_leaves(result):
             if type(x) in (Tensor, FakeTensor):
                 self.count(x.untyped_storage())
-        if (group := _group_of(op, args)) is not None:
+        if (group := group_of(op, args)) is not None:
             kind = next(kind for word, kind in _KINDS.items() if word in op.__name__)
             whole = max(sum(x.nbytes for x in tree_leaves(part) if torch.is_tensor(x)) for part in (*args, result))
             self.collectives[kind, tuple(dist.get_process_group_ranks(group)), whole] += 1
@@ -122,7 +122,8 @@ def measuring(optimizer: Optimizer) -> Iterator[Measurement]:
         yield measurement
 
 
-def _group_of(op: Any, args: Any) -> dist.ProcessGroup | None:
+def group_of(op: Any, args: Any) -> dist.ProcessGroup | None:
+    """The group that an operator runs on, if it is a collective."""
     if op.namespace == "c10d":
         return dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
     if op.namespace == "_c10d_functional" and isinstance(args[-1], str):
