@@ -11,7 +11,7 @@ from statistics import median
 from torchtrain import load_config
 from torchtrain.checkpoint.find import verified
 from torchtrain.checkpoint.tensors import read_tensors
-from torchtrain.startup import start_run
+from torchtrain.training.startup import start_run
 
 ROUNDS = 5
 DEFAULTS = ["--model.dim=768", "--model.n_layers=12", "--model.n_heads=12", "--model.hidden_dim=2048"]

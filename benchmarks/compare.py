@@ -13,7 +13,7 @@ import torch
 from benchmarks.measure import Failed, Measurement, matrix_peak, measure
 from benchmarks.workloads import HERE, WORKLOADS, Job
 from torchtrain import load_config
-from torchtrain.prepare import prepare
+from torchtrain.commands.prepare import prepare
 from torchtrain.runtime.device import compute_dtype
 
 Results = dict[Job, list[Measurement]]

@@ -13,7 +13,7 @@ import torch
 from benchmarks.measure import measure
 from benchmarks.workloads import WORKLOADS, Job
 from torchtrain import load_config, trainer
-from torchtrain.prepare import prepare
+from torchtrain.commands.prepare import prepare
 
 
 def growth(device: str, rounds: int = 3) -> None:

@@ -38,7 +38,7 @@ def _only_warnings():
 def ranks(tmp_path_factory):
     """`ranks(4)(function, *args)` runs a function on four real ranks: over gloo, or over NCCL given "cuda"."""
     import torch
-    from ranks import Pool
+    from support.ranks import Pool
 
     pools = {}
 

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import ROOT, TORCHRUN, run
+from support.runs import ROOT, TORCHRUN, run
 
 from examples import own_loop, own_model
 

@@ -6,9 +6,8 @@ import shlex
 import sys
 
 import pytest
-from runs import ROOT, rows, run, write_text
-from test_huggingface import their_model
-from test_optim import REFERENCE_RATES
+from support.hugging_face import their_model
+from support.runs import REFERENCE_RATES, ROOT, rows, run, write_text
 
 README = (ROOT / "README.md").read_text()
 # Only the length of a run is cut.

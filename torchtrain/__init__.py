@@ -6,7 +6,7 @@ from torchtrain.config import JobConfig, load_config
 from torchtrain.errors import TorchtrainError, UserError
 
 if TYPE_CHECKING:
-    from torchtrain.trainer import train
+    from torchtrain.training.loop import train
 
 __all__ = ["JobConfig", "TorchtrainError", "UserError", "load_config", "train"]
 
@@ -14,7 +14,7 @@ __all__ = ["JobConfig", "TorchtrainError", "UserError", "load_config", "train"]
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `torchtrain config` and `--help` should not pay.
     if name == "train":
-        from torchtrain.trainer import train
+        from torchtrain.training.loop import train
 
         return train
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,11 +10,11 @@ from itertools import chain
 from typing import Any
 
 import torchtrain
+from torchtrain.commands.plan.cluster import GPU_GIB, Cluster
 from torchtrain.config import JobConfig, dump_config, load_config
 from torchtrain.config.flags import parse_flags
 from torchtrain.config.reference import help_text
 from torchtrain.errors import UserError
-from torchtrain.plan.cluster import GPU_GIB, Cluster
 from torchtrain.runtime.environment import Ranks, launched
 from torchtrain.runtime.logs import set_up_logging
 from torchtrain.runtime.program import Parser, program
@@ -135,7 +135,7 @@ def _config(options: argparse.Namespace, rest: list[str]) -> int:
 
 def _prepare(options: argparse.Namespace, rest: list[str]) -> int:
     """build the token cache ahead of training; the ranks of a launcher share the work"""
-    from torchtrain.prepare import prepare
+    from torchtrain.commands.prepare import prepare
 
     config = load_config(rest)
     set_up_logging()
@@ -155,7 +155,7 @@ def _eval(options: argparse.Namespace, rest: list[str]) -> int:
         if (n_processes := count_processes(config, options.nproc or dp * degrees.tensor_parallel_degree)) > 1:
             arguments = [options.name, *rest, *["--json"] * options.json]
             return launch_local(["-m", "torchtrain", "eval", *arguments], n_processes)
-    from torchtrain.evaluate import evaluate
+    from torchtrain.commands.evaluate import evaluate
 
     if not options.json:
         set_up_logging()
@@ -169,7 +169,7 @@ def _eval(options: argparse.Namespace, rest: list[str]) -> int:
 def _generate(options: argparse.Namespace, rest: list[str]) -> int:
     """continue a text, or answer an instruction"""
     _refuse(rest, "generate")
-    from torchtrain.generate import Sampling, generate
+    from torchtrain.commands.generate import Sampling, generate
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     settings = {key: getattr(options, key) for key in ("max_new_tokens", "chat", "device", "precision")}
@@ -185,7 +185,7 @@ def _generate(options: argparse.Namespace, rest: list[str]) -> int:
 def _export(options: argparse.Namespace, rest: list[str]) -> int:
     """write a folder that transformers loads"""
     _refuse(rest, "export")
-    from torchtrain.export import export
+    from torchtrain.commands.export import export
 
     settings = {key: getattr(options, key) for key in ("dtype", "shard_mb", "context_length", "overwrite")}
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the partial folder goes
@@ -198,7 +198,7 @@ def _export(options: argparse.Namespace, rest: list[str]) -> int:
 
 def _plan(options: argparse.Namespace, rest: list[str]) -> int:
     """memory and traffic of each mesh, and the flags of one that fits; needs no GPU, data or tokenizer"""
-    from torchtrain.plan.command import plan
+    from torchtrain.commands.plan.command import plan
 
     if options.rank is not None and not options.simulate:
         raise UserError("--rank names the rank to simulate. Add --simulate.")

@@ -40,6 +40,10 @@ class Manifest:
     files: dict[str, dict[str, int]] = field(default_factory=dict)
     inherited: dict[str, Any] = field(default_factory=dict)  # what an export needs to know of `model.init_from`
 
+    def llama_shape(self, checkpoint: Path) -> LlamaConfig:
+        """For the commands that build the model themselves."""
+        return self.shape
+
     def to_json(self) -> str:
         scaling = self.shape.rope_scaling
         content = {

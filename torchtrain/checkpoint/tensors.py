@@ -6,12 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtrain.errors import TorchtrainError
 from torchtrain.runtime.peers import Peers
 
 State = dict[str, Any]  # nested dictionaries of tensors
+
+
+def model_state(model: nn.Module) -> dict[str, Tensor]:
+    """The live parameters and persistent buffers, by name. A tied tensor is there once, under its first name."""
+    persistent = model.state_dict().keys()
+    return dict(model.named_parameters()) | {name: x for name, x in model.named_buffers() if name in persistent}
 
 
 def host_copy(state: State) -> State:

@@ -7,8 +7,8 @@ from typing import Any
 
 import tomli
 
+from torchtrain.config.foreign import RENAMED, SPELLINGS
 from torchtrain.config.keys import KEYS, accepted
-from torchtrain.config.spellings import RENAMED, SPELLINGS
 from torchtrain.errors import UserError
 
 CONFIG_FLAG = "job.config_file"

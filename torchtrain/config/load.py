@@ -15,11 +15,10 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from torchtrain.config import torchtitan
 from torchtrain.config.flags import parse_flags
+from torchtrain.config.foreign import RENAMED, SPELLINGS, Given, respell, torchtitan
 from torchtrain.config.keys import KEYS, SECTIONS
 from torchtrain.config.schema import JobConfig
-from torchtrain.config.spellings import RENAMED, SPELLINGS, Given, respell
 from torchtrain.errors import UserError
 
 _COMMAND_LINE, _DEFAULT = "command line", "torchtitan's default"

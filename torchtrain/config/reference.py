@@ -6,8 +6,8 @@ from itertools import groupby
 
 from pydantic.fields import FieldInfo
 
+from torchtrain.config.foreign import RENAMED, SPELLINGS
 from torchtrain.config.keys import SECTIONS, accepted
-from torchtrain.config.spellings import RENAMED, SPELLINGS
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "list"}
 _INTRODUCTION = """\

@@ -14,7 +14,7 @@ from torchtrain.datasets.batches import MicroBatch, train_batches, validation_ba
 from torchtrain.datasets.corpus import Corpus, prepare_corpus, prepare_evaluation
 from torchtrain.datasets.samples import NO_TARGET, Samples, show_documents
 from torchtrain.datasets.tokenizer.base import Tokenizer
-from torchtrain.datasets.tokenizer.load import load_tokenizer
+from torchtrain.datasets.tokenizer.loader import load_tokenizer
 
 __all__ = [
     "NO_TARGET",

@@ -12,11 +12,11 @@ from torchtrain.datasets.files.sources import Source, find_sources
 from torchtrain.datasets.readers.faults import Tally
 from torchtrain.datasets.samples import Samples, Stream
 from torchtrain.datasets.tokenizer.base import Tokenizer
-from torchtrain.datasets.tokenizer.load import load_tokenizer
+from torchtrain.datasets.tokenizer.loader import load_tokenizer
 from torchtrain.datasets.tokenizer.train import trained_tokenizer
 from torchtrain.datasets.tokens.arrays import open_token_array
-from torchtrain.datasets.tokens.build import tokenise
 from torchtrain.datasets.tokens.shards import Shard
+from torchtrain.datasets.tokens.tokenise import tokenise
 from torchtrain.errors import UserError
 
 logger = logging.getLogger(__name__)

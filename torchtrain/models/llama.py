@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from torchtrain.config.flavors import LlamaConfig
 from torchtrain.models.attention import Attend, DocumentAttention, KVCache, causal_attention
+from torchtrain.models.initialisation import fill_parameters, initial_values
 from torchtrain.models.loss import linear_cross_entropy
 from torchtrain.models.rope import rope_table, rotate
-from torchtrain.models.weights import fill_parameters, initial_values
 
 
 class Linear(nn.Linear):

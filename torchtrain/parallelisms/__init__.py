@@ -2,8 +2,8 @@
 
 from torchtrain.parallelisms.activation_checkpoint import apply_activation_checkpointing
 from torchtrain.parallelisms.fsdp import apply_fsdp
-from torchtrain.parallelisms.llama import parallelize_llama
 from torchtrain.parallelisms.mesh import ParallelDims
+from torchtrain.parallelisms.parallelize import parallelize_llama
 from torchtrain.parallelisms.reductions import clip_grad_norm_, dist_max, dist_mean, dist_sum
 from torchtrain.parallelisms.tensor_parallel import apply_tensor_parallel
 

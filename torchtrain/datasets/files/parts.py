@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchtrain.datasets.cache import Cache, key_of, remembered
 from torchtrain.datasets.files.sources import DataFile, Source
-from torchtrain.datasets.progress import Progress
+from torchtrain.datasets.progress_bar import Progress
 from torchtrain.errors import UserError
 
 PART_BYTES = 256 << 20

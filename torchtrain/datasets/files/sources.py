@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchtrain.config.data import DataSection, ReadOptions, SourceTable
-from torchtrain.datasets import hub
+from torchtrain.datasets import hub_files as hub
 from torchtrain.datasets.cache import Cache
 from torchtrain.datasets.files.names import format_of, is_beside_data, split_of, unpacked
 from torchtrain.errors import UserError

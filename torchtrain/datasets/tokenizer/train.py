@@ -16,7 +16,7 @@ from torchtrain.datasets.readers.reader import Reader
 from torchtrain.datasets.segments import cut_text
 from torchtrain.datasets.tokenizer.base import Tokenizer
 from torchtrain.datasets.tokenizer.chat import HEADINGS
-from torchtrain.datasets.tokenizer.load import load_tokenizer
+from torchtrain.datasets.tokenizer.loader import load_tokenizer
 from torchtrain.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,216 @@
+"""What export writes loads in transformers with no argument, and what was there before is safe."""
+
+import json
+import resource
+import shutil
+import signal
+import stat
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.hugging_face import (
+    SCALING,
+    edit_json,
+    edit_weights,
+    fine_tuning,
+    logit_gap,
+    save_random_llama,
+    their_model,
+    their_tokenizer,
+)
+from support.runs import small
+from support.texts import CODE, TEXTS
+
+from torchtrain import TorchtrainError, UserError, train
+from torchtrain.checkpoint.manifest import MANIFEST, read_manifest
+from torchtrain.cli import main
+from torchtrain.commands.export import export
+from torchtrain.datasets import load_tokenizer
+from torchtrain.pretrained.model_source import open_source
+from torchtrain.pretrained.weight_files import write_weights
+
+SAMPLING = {"eos_token_id": [1, 8, 9], "do_sample": True, "temperature": 0.6, "top_p": 0.9}  # like Llama 3.1 Instruct's
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A run from scratch, with a tokenizer that it trained."""
+    folder = tmp_path_factory.mktemp("export")
+    (folder / "code.txt").write_text(CODE)
+    keys = {"data__dataset": str(folder / "code.txt"), "tokenizer__vocab_size": 2000, "training__steps": 2}
+    train(small(folder / "run", **keys, model__rope_theta=500.0, model__rope_scaling=SCALING))
+    return folder / "run"
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_command_writes_a_folder_that_transformers_loads_and_generates_from(run, tmp_path):
+    assert main(["export", str(run), str(tmp_path / "new/out")]) == 0
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["out"]
+    assert len({stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "new/out").iterdir()}) == 1
+    model, tokenizer = their_model(tmp_path / "new/out"), their_tokenizer(tmp_path / "new/out")
+    assert logit_gap(run, model) < 1e-4
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id == 2
+    assert model.generate(**tokenizer("def", return_tensors="pt"), max_new_tokens=2)[0, 0] == tokenizer.bos_token_id
+
+
+def test_the_config_has_transformers_4s_spelling_too(run, tmp_path):
+    export(str(run), tmp_path / "out")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert (config["rope_theta"], config["torch_dtype"]) == (500, "float32")
+    assert config["rope_scaling"] == {"rope_type": "llama3", **SCALING}
+
+
+def test_a_tokenizer_that_we_trained_gives_our_ids_and_the_text_back(run, tmp_path):
+    export(str(run), tmp_path / "out")
+    ours, theirs = open_source(str(run)).tokenizer(), their_tokenizer(tmp_path / "out")
+    ids = theirs(TEXTS).input_ids
+    assert ids == [[ours.bos_id, *each] for each in ours.encode_batch(TEXTS)]
+    assert theirs.batch_decode(ids, skip_special_tokens=True) == TEXTS
+    assert load_tokenizer(tmp_path / "out").encode_batch(TEXTS) == ours.encode_batch(TEXTS)
+
+
+def test_the_chat_template_asks_as_training_did(run, tmp_path):
+    export(str(run), tmp_path / "out")
+    theirs = their_tokenizer(tmp_path / "out")
+    roles = ("system", "user", "assistant", "user")
+    turns = [{"role": role, "content": content} for role, content in zip(roles, "ABCD", strict=True)]
+    text = "<s>A\n\n### Instruction:\nB\n\n### Response:\nC</s>### Instruction:\nD\n\n### Response:\n"
+    assert theirs.apply_chat_template(turns, add_generation_prompt=True, tokenize=False) == text
+    ours = open_source(str(run)).tokenizer().encode_prompt(turns[:2])
+    assert theirs.apply_chat_template(turns[:2], add_generation_prompt=True)["input_ids"] == ours
+    assert load_tokenizer(tmp_path / "out").encode_prompt(turns[:2]) == ours
+
+
+def test_a_fine_tuned_model_keeps_its_context_its_template_and_its_ends_without_its_source(tmp_path):
+    save_random_llama(tmp_path / "llama")
+    tokenizer = their_tokenizer(tmp_path / "llama")
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "llama")
+    edit_json(tmp_path / "llama/config.json", max_position_embeddings=48)  # short of its scaling's reach, as Llama 3.2
+    edit_json(tmp_path / "llama/generation_config.json", **SAMPLING)
+    train(fine_tuning(tmp_path / "run", tmp_path / "llama", training__steps=1))
+    shutil.rmtree(tmp_path / "llama")
+    train(fine_tuning(tmp_path / "run", tmp_path / "llama", training__steps=2))
+    train(fine_tuning(tmp_path / "again", tmp_path / "run", training__steps=1))
+    export(str(tmp_path / "again"), tmp_path / "out")
+    model, ends = their_model(tmp_path / "out"), [1, 8, 9, tokenizer.convert_tokens_to_ids("<|end|>")]
+    assert model.config.max_position_embeddings == 48
+    assert model.generation_config.to_dict().items() >= (SAMPLING | {"eos_token_id": ends}).items()
+    assert their_tokenizer(tmp_path / "out").chat_template == tokenizer.chat_template
+
+
+def test_a_checkpoint_with_no_record_of_its_source_takes_the_tokenizers_context(tmp_path):
+    save_random_llama(tmp_path / "llama")
+    edit_json(tmp_path / "llama/tokenizer_config.json", model_max_length=4096)
+    train(fine_tuning(tmp_path / "run", tmp_path / "llama", training__steps=1))
+    checkpoint = tmp_path / "run/checkpoint/step-1"
+    (checkpoint / MANIFEST).write_text(replace(read_manifest(checkpoint), inherited={}).to_json())
+    assert open_source(str(checkpoint)).context_length == 4096
+
+
+def test_a_published_model_keeps_its_ends_and_its_sampling(tmp_path):
+    save_random_llama(tmp_path / "llama")
+    edit_json(tmp_path / "llama/generation_config.json", **SAMPLING)
+    export(str(tmp_path / "llama"), tmp_path / "out")
+    assert their_model(tmp_path / "out").generation_config.to_dict().items() >= SAMPLING.items()
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_a_message(run, tmp_path):
+    source = open_source(str(shutil.copytree(run / "checkpoint/step-2", tmp_path / "step-2")))
+    shutil.rmtree(tmp_path / "step-2")
+    with pytest.raises(UserError, match=r"cannot read .*step-2.*Try again"):
+        source.fill({"norm.weight": torch.empty(32)})
+
+
+def test_the_flags_set_type_and_context(run, tmp_path):
+    export(str(run), tmp_path / "plain")
+    assert their_model(tmp_path / "plain").config.max_position_embeddings == 4 * 24  # what its RoPE scaling reaches
+    main(["export", str(run), str(tmp_path / "half"), "--dtype=bfloat16", "--context-length=777"])
+    plain, half = (load_file(tmp_path / name / "model.safetensors") for name in ("plain", "half"))
+    torch.testing.assert_close(half, {name: tensor.bfloat16() for name, tensor in plain.items()}, atol=0, rtol=0)
+    model = their_model(tmp_path / "half")
+    assert (model.dtype, model.config.max_position_embeddings) == (torch.bfloat16, 777)
+
+
+def test_only_one_shard_is_in_memory_at_a_time(run, tmp_path):
+    source, alive, held = open_source(str(run)), weakref.WeakValueDictionary(), []
+
+    def fill(tensors):
+        source.fill(tensors)
+        alive.update(tensors)
+        held.append(sum(tensor.nbytes for tensor in alive.values()))
+
+    (tmp_path / "config.json").touch()
+    write_weights(tmp_path, source.shape, fill, torch.float32, 260_000)
+    assert max(held) <= 260_000 and sum(held) == 4 * source.shape.n_parameters > 2 * 260_000
+
+
+def test_an_earlier_export_is_replaced_only_when_asked_and_then_wholly(run, tmp_path):
+    (tmp_path / "out").mkdir()  # an empty folder is no obstacle
+    export(str(run), tmp_path / "out", shard_mb=0.1)
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="--overwrite"):
+        export(str(run), tmp_path / "out")
+    assert contents(tmp_path) == before
+    main(["export", str(run), str(tmp_path / "out"), "--overwrite"])
+    assert [path.name for path in contents(tmp_path) if "safetensors" in path.name] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(("out", "named"), [("notes", "holds README.md"), ("notes/README.md", "is a file")])
+def test_overwrite_deletes_nothing_that_an_export_did_not_write(run, tmp_path, out, named):
+    export(str(run), tmp_path / "notes")
+    (tmp_path / "notes/README.md").write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match=named):
+        export(str(run), tmp_path / out, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_full_disk_leaves_the_earlier_export_and_nothing_else(run, tmp_path):
+    export(str(run), tmp_path / "out", dtype="bfloat16")
+    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, limits[1]))  # room for all but the weights
+    try:
+        with pytest.raises(TorchtrainError, match=r"cannot write .*out: .*too large"):
+            export(str(run), tmp_path / "out", overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == before and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_stop_signal_leaves_no_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "copymode", lambda *_: signal.raise_signal(signal.SIGTERM))  # after the first shard
+    with pytest.raises(SystemExit):
+        main(["export", str(run), str(tmp_path / "out")])
+    assert not list(tmp_path.iterdir())
+
+
+def test_two_exports_do_not_share_a_work_folder(run, tmp_path):
+    (tmp_path / ".out.partial/new").mkdir(parents=True)
+    with pytest.raises(UserError, match="another export"):
+        export(str(run), tmp_path / "out")
+    assert (tmp_path / ".out.partial/new").exists()
+
+
+def test_weights_beyond_float16_are_refused(tmp_path):
+    save_random_llama(tmp_path / "llama")
+    edit_weights(tmp_path / "llama", {"model.norm.weight": torch.full((32,), -1e5)})
+    with pytest.raises(UserError, match=r"norm\.weight is not finite as torch\.float16"):
+        export(str(tmp_path / "llama"), tmp_path / "out", dtype="float16")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_flipped_bit_in_the_checkpoint_is_not_exported(run, tmp_path):
+    checkpoint = shutil.copytree(run / "checkpoint/step-2", tmp_path / "step-2")
+    data = bytearray((checkpoint / "__0_0.distcp").read_bytes())
+    data[len(data) // 2] ^= 1
+    (checkpoint / "__0_0.distcp").write_bytes(data)
+    with pytest.raises(UserError, match=r"damaged.*__0_0\.distcp"):
+        export(str(checkpoint), tmp_path / "out")

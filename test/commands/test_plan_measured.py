@@ -1,0 +1,188 @@
+"""The plan's formulas against real runs on gloo ranks, and against simulations of large jobs."""
+
+import json
+import sys
+import time
+from itertools import accumulate
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.runs import ROOT, as_file, run, small
+
+from torchtrain import train
+from torchtrain.commands.plan import measure
+from torchtrain.commands.plan.command import model_shape
+from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.measure import Measurement, measuring
+from torchtrain.commands.plan.memory import memory
+from torchtrain.commands.plan.simulate import simulate
+from torchtrain.commands.plan.traffic import traffic
+from torchtrain.training.step import train_step
+
+PEAK, TRAFFIC = 0.10, 0.02
+SCALARS = 64  # bytes of the token count and the gradient's norm, which the plan leaves out
+
+KEYS = {
+    "tp": "parallelism__tensor_parallel_degree",
+    "replicas": "parallelism__data_parallel_replicate_degree",
+    "reshard": "parallelism__reshard_after_forward",
+    "mode": "training__activation_checkpoint",
+    "precision": "training__precision",
+    "seq_len": "training__seq_len",
+    "batch": "training__global_batch_size",
+    "micro": "training__micro_batch_size",
+    "tied": "model__tie_embeddings",
+    "vocabulary": "model__vocab_size",
+    "documents": "data__mask_documents",
+}
+# With long sequences activations make the peak, with short ones weights, and with a large vocabulary the loss.
+RUNS = {
+    "one rank": (1, {}),
+    "one rank, bfloat16, accumulated": (1, dict(precision="bfloat16", micro=1, mode="selective")),
+    "dp 2, float16, full": (2, dict(precision="float16", mode="full", seq_len=32)),
+    "dp 2, tied, large vocabulary": (2, dict(tied=True, vocabulary=4000)),
+    "tp 2, bfloat16, accumulated": (2, dict(tp=2, precision="bfloat16", micro=2, vocabulary=4000, seq_len=31)),
+    "dp 2 in 2 replicas, documents": (2, dict(replicas=2, documents=True, mode="selective")),
+    "dp 4, uneven batch": (4, dict(batch=9, micro=2, precision="bfloat16")),
+    "dp 4, weights kept": (4, dict(reshard=False, seq_len=16)),
+    "dp 4 in 2 replicas, accumulated": (4, dict(replicas=2, batch=12, micro=1, mode="full", seq_len=16)),
+    "2 x 2, bfloat16, selective": (4, dict(tp=2, precision="bfloat16", mode="selective")),
+    "2 x 2 in 2 replicas, tied, full": (4, dict(tp=2, replicas=2, tied=True, mode="full", micro=1)),
+    "tp 4, odd sizes": (4, dict(tp=4, seq_len=125, vocabulary=1001)),
+}
+
+
+def config_of(folder, **settings):
+    settings = {"seq_len": 128, "batch": 4, "vocabulary": 512} | settings
+    shape = dict(model__dim=128, model__n_layers=3, model__n_heads=8, model__n_kv_heads=4, model__hidden_dim=350)
+    keys = {KEYS[key]: value for key, value in settings.items()}
+    return small(folder / "run", training__steps=2, checkpoint__enable=False, **shape, **keys)
+
+
+def cpu_job(config, n_ranks):
+    return Job.of(config, model_shape(config), n_ranks, "cpu")
+
+
+class Patient(Measurement):
+    """gloo's threads let go of a finished collective's tensors only once they get to run, which this lets them."""
+
+    after_collective = False
+
+    def run(self, op, args, kwargs):
+        if self.after_collective:
+            time.sleep(0.002)
+        self.after_collective = "c10d" in op.namespace
+        return super().run(op, args, kwargs)
+
+
+def train_measured(config):
+    """The peak and traffic of a real run's last step, and the bytes that it started with."""
+    job, figures = cpu_job(config, dist.get_world_size()), {}
+
+    def measured_step(model, optimizer, *rest):
+        with measuring(optimizer) as measurement:
+            start = measurement.peak_bytes
+            result = train_step(model, optimizer, *rest)
+        figures.update(peak=measurement.peak_bytes, traffic=measurement.traffic(job), start=start)
+        return result
+
+    with (
+        mock.patch("torchtrain.training.loop.train_step", measured_step),
+        mock.patch.object(measure, "Measurement", Patient),
+    ):
+        train(config)
+    return figures
+
+
+def assert_planned(job, peak, sent):
+    print(f"peak {memory(job).peak / peak - 1:+.1%}; bytes sent {sent}, planned {traffic(job)}")
+    assert memory(job).peak == pytest.approx(peak, rel=PEAK)
+    assert traffic(job) == pytest.approx(sent, rel=TRAFFIC, abs=SCALARS)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_plan_foretells_a_real_run(ranks, tmp_path, name):
+    n_ranks, settings = RUNS[name]
+    config = config_of(tmp_path, **settings)
+    for figures in ranks(n_ranks)(train_measured, config):
+        assert_planned(cpu_job(config, n_ranks), figures["peak"], figures["traffic"])
+
+
+def allocated_peak(config):
+    """By torch's allocator, in a run that is not watched: the most that a step has allocated and not yet freed."""
+    peaks = []
+
+    def profiled_step(*arguments):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            result = train_step(*arguments)
+        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        peaks.append(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
+        return result
+
+    with mock.patch("torchtrain.training.loop.train_step", profiled_step):
+        train(config)
+    return peaks[-1]
+
+
+def test_the_measured_peak_is_what_torchs_allocator_sees(ranks, tmp_path):
+    config = config_of(tmp_path, mode="selective")
+    (figures,), (allocated,) = ranks(1)(train_measured, config), ranks(1)(allocated_peak, config)
+    print(f"counted {figures['peak'] - figures['start']}, allocated {allocated}")
+    assert figures["peak"] - figures["start"] == pytest.approx(allocated, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["one rank", "dp 2 in 2 replicas, documents", "2 x 2, bfloat16, selective"])
+def test_a_simulation_measures_what_the_real_run_does(ranks, tmp_path, name):
+    n_ranks, settings = RUNS[name]
+    config = config_of(tmp_path, **settings)
+    real, job = ranks(n_ranks)(train_measured, config), cpu_job(config, n_ranks)
+    for rank in {0, n_ranks - 1}:
+        simulated = simulate(config, job, rank)
+        print(f"simulated peak {simulated.peak_bytes / real[rank]['peak'] - 1:+.1%}")
+        assert simulated.peak_bytes == pytest.approx(real[rank]["peak"], rel=0.03)
+        assert simulated.traffic(job) == real[rank]["traffic"]
+
+
+@pytest.mark.parametrize("mode", ["none", "selective", "full"])
+@pytest.mark.parametrize(("n_ranks", "tp"), [(1, 1), (4, 1), (8, 4)])
+def test_the_plan_foretells_a_simulated_gpu_with_its_fused_norm(tmp_path, n_ranks, tp, mode):
+    config = config_of(tmp_path, tp=tp, mode=mode, precision="bfloat16", seq_len=8192, batch=16)
+    job = Job.of(config, model_shape(config), n_ranks)
+    simulated = simulate(config, job, 0)
+    assert_planned(job, simulated.peak_bytes, simulated.traffic(job))
+
+
+def plan_and_simulate(folder, config, gpus, *flags):
+    command = [sys.executable, "-m", "torchtrain", "plan", config, "--gpus", gpus, "--gpu-type", "a100-80gb"]
+    status, output = run([*command, "--simulate", *flags], folder)
+    assert status == 0, output
+    return output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "gpus", "rank"), [("llama_7b", 160, 0), ("llama_7b", 160, 159), ("llama_70b", 512, 0)]
+)
+def test_the_plan_foretells_a_simulated_cluster(tmp_path, name, gpus, rank):
+    output = plan_and_simulate(tmp_path, ROOT / f"train_configs/{name}.toml", gpus, "--rank", rank, "--json")
+    (row,) = (row for row in json.loads(output) if "simulation" in row)
+    measured = row["simulation"]
+    print(row["peak_bytes"], measured["peak_bytes"], row["sent_bytes"], measured["sent_bytes"])
+    assert row["configured"] and row["fits"] and measured["rank"] == rank
+    assert row["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=PEAK)
+    assert row["sent_bytes"] == pytest.approx(measured["sent_bytes"], rel=TRAFFIC)
+    assert {each["ranks"] for each in measured["collectives"]} == {row["dp"], row["tp"], gpus} - {1}
+
+
+def test_a_simulation_prints_its_gaps_and_collectives_and_takes_no_memory(tmp_path):
+    # This vocabulary makes a terabyte of each chunk of logits.
+    config = config_of(tmp_path, tp=2, replicas=20, seq_len=2**12, batch=80 * 5, micro=1, vocabulary=2**27)
+    lines = plan_and_simulate(tmp_path, as_file(config), 160, "--rank", 77).split("The real step")[1].splitlines()
+    assert "rank 77 of 160" in lines[0] and "2 of its 5 micro-batches" in lines[0]
+    peak, *sent = (line.split() for line in lines[2:6])
+    assert float(peak[1]) > 1000 and abs(float(peak[-1].rstrip("%"))) < 100 * PEAK
+    assert [words[1] for words in sent] == ["tp", "dp", "replicas"]
+    assert all(abs(float(words[-1].rstrip("%"))) < 100 * TRAFFIC for words in sent)
+    assert ["replicas", "all-reduce", "20"] in [line.split()[:3] for line in lines]

@@ -1,0 +1,216 @@
+"""The token cache is never stale, follows its data, and is built once, whoever asks and however they end."""
+
+import gzip
+import multiprocessing
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import termios
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support.data import (
+    PROSE,
+    corpus_of,
+    json_lines,
+    sentencepiece_file,
+    sentencepiece_model,
+    texts_of,
+    tokens_of,
+    write,
+)
+
+from torchtrain import UserError
+from torchtrain.datasets import progress_bar as progress
+from torchtrain.datasets.cache import claim
+from torchtrain.datasets.files import parts
+from torchtrain.datasets.tokens import tokenise as build
+
+TEXTS = [PROSE[i : i + 500] for i in range(0, 60_000, 500)]
+RECORDS = json_lines({"text": text} for text in TEXTS)
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def expected_tokens(texts=TEXTS):
+    return [token for ids in sentencepiece_model().encode(texts) for token in (1, *ids, 2)]
+
+
+def shards(cache):
+    """A shard that is written again gets another inode."""
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in Path(cache).glob("*/tokens/*/*.shard")}
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHTRAIN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(build, "SHARD_CHARS", 5000)
+    return tmp_path / "cache"
+
+
+def prepare_as_rank(dataset, tokenizer, rank=0, size=1, barrier=None, killed_after=None, **options):
+    """In a process of its own, with small shards. Gives the fingerprint and the shards that this process wrote."""
+    build.SHARD_CHARS, parts.PART_BYTES = 5000, 25_000
+    write_shard, written = build.write_shard, []
+
+    def watched(path, *arrays):
+        if len(written) == killed_after:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if barrier and not written:
+            barrier.wait(60)  # passes only if every rank is making a shard at the same time
+        write_shard(path, *arrays)
+        written.append(path)
+
+    build.write_shard = watched
+    return corpus_of(dataset, tokenizer, rank=rank, size=size, **options).train.fingerprint, written
+
+
+def test_an_edit_is_seen_even_with_the_same_size_and_time_stamp(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(parts, "_CLOCK_TICK_NS", 0)  # as if the file were old, so that its hash is remembered
+    path = write(tmp_path / "a.txt", "one")
+    before = path.stat()
+    assert texts_of(path) == ["one"]
+    assert list(cache.glob("*/files/*.json"))
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        os.utime(write(path, "two"), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert texts_of(path) == ["two"]
+
+
+def test_moved_data_and_a_saved_tokenizer_find_the_same_cache(tmp_path, cache):
+    write(tmp_path / "here" / "a.jsonl", RECORDS)
+    first = corpus_of(tmp_path / "here", tokenizer=None)
+    built = shards(cache)
+    first.tokenizer.save(tmp_path / "saved")
+    shutil.copytree(tmp_path / "here", tmp_path / "there")
+    again = corpus_of(tmp_path / "there", tmp_path / "saved", seq_len=5, shuffle=False)
+    assert (again.train.fingerprint, shards(cache)) == (first.train.fingerprint, built)
+    assert len(built) > 10
+
+
+def test_whatever_changes_the_tokens_changes_the_fingerprint(tmp_path, cache):
+    path = write(tmp_path / "a.jsonl", json_lines([{"instruction": "Greet.", "output": "Hello there"}] * 20))
+    changes = [
+        {},
+        {"text_field": "output"},
+        {"train_on_prompts": True},
+        {"format": "text"},
+        {"tokenizer": sentencepiece_file("llama")},
+        {"validation": {"fraction": 0.5}},
+    ]
+    assert len({corpus_of(path, **change).train.fingerprint for change in changes}) == len(changes)
+
+
+def test_a_damaged_or_missing_shard_is_made_again_and_no_other(tmp_path, cache):
+    path = write(tmp_path / "a.jsonl", RECORDS)
+    corpus_of(path)
+    before = shards(cache)
+    cut, gone = sorted(before)[3:5]
+    os.truncate(cut, 100)
+    gone.unlink()
+    assert tokens_of(corpus_of(path).train) == expected_tokens()
+    assert {path for path, identity in shards(cache).items() if identity != before[path]} == {cut, gone}
+
+
+def test_a_file_that_changes_during_the_build_is_not_cached(tmp_path, cache, monkeypatch):
+    path = write(tmp_path / "a.txt", "one")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while it was being read"):
+        patch.setattr(build, "Reader", lambda options, real=build.Reader: write(path, "other") and real(options))
+        texts_of(path)
+    assert texts_of(write(path, "one")) == ["one"]
+
+
+def test_a_killed_build_goes_on_where_it_stopped(tmp_path, cache):
+    path = write(tmp_path / "a.jsonl.gz", gzip.compress(RECORDS.encode()))
+    process = SPAWN.Process(target=prepare_as_rank, args=(path, sentencepiece_file()), kwargs={"killed_after": 4})
+    process.start()
+    process.join()
+    before = shards(cache)
+    assert (process.exitcode, len(before)) == (-signal.SIGKILL, 4)
+    assert tokens_of(corpus_of(path).train) == expected_tokens()
+    assert before.items() < shards(cache).items()
+
+
+@pytest.mark.parametrize("n_files", [1, 8])
+def test_ranks_share_the_work_and_do_none_twice(tmp_path, cache, monkeypatch, n_files):
+    each = len(TEXTS) // n_files
+    for i in range(n_files):
+        write(tmp_path / "data" / f"{i}.jsonl", json_lines({"text": text} for text in TEXTS[i * each : (i + 1) * each]))
+    with SPAWN.Manager() as manager, ProcessPoolExecutor(3, SPAWN) as pool:
+        barrier = manager.Barrier(3)
+        jobs = [
+            pool.submit(prepare_as_rank, tmp_path / "data", sentencepiece_file(), rank, 3, barrier) for rank in range(3)
+        ]
+        fingerprints, written = zip(*(job.result() for job in jobs), strict=True)
+    assert sorted(path for paths in written for path in paths) == sorted(shards(cache))
+    monkeypatch.setattr(parts, "PART_BYTES", 25_000)
+    samples = corpus_of(tmp_path / "data").train
+    assert (set(fingerprints), tokens_of(samples)) == ({samples.fingerprint}, expected_tokens())
+
+
+def test_nodes_that_share_no_disk_train_the_same_tokenizer(tmp_path):
+    with ProcessPoolExecutor(2, SPAWN, max_tasks_per_child=1) as pool:
+        jobs = [
+            pool.submit(
+                prepare_as_rank, write(node / "a.jsonl", RECORDS), None, rank, 2, cache_folder=str(node / "cache")
+            )
+            for rank, node in enumerate([tmp_path / "a", tmp_path / "b"])
+        ]
+        (first, written), (second, also_written) = (job.result() for job in jobs)
+    assert first == second
+    assert len(written) == len(also_written) > 10
+
+
+def test_a_long_wait_names_its_lock_and_goes_on_when_that_is_free(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("torchtrain.datasets.cache.QUIET_WAIT_SECONDS", 0.01)
+
+    def take(wait):
+        with claim(tmp_path / "a", wait=wait) as is_mine:
+            return is_mine
+
+    with ThreadPoolExecutor(1) as pool:
+        with claim(tmp_path / "a", wait=True):
+            assert not take(wait=False)
+            waiting, deadline = pool.submit(take, wait=True), time.monotonic() + 30
+            while not caplog.text and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert f"holds {tmp_path / 'a.lock'}" in caplog.text
+            assert not waiting.done()
+        assert waiting.result()
+
+
+def test_more_shards_than_open_files_can_be_read(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(build, "SHARD_CHARS", 1)
+    before = len(os.listdir("/dev/fd"))
+    assert tokens_of(corpus_of(write(tmp_path / "a.jsonl", RECORDS)).train) == expected_tokens()
+    assert len(os.listdir("/dev/fd")) - before < 200 < len(shards(cache))
+
+
+def test_progress_is_a_bar_on_a_terminal_and_log_lines_elsewhere(tmp_path, cache, monkeypatch, caplog, capfd):
+    monkeypatch.setattr(progress, "BAR_AFTER_SECONDS", 0)
+    monkeypatch.setattr(progress, "LOG_EVERY_SECONDS", 0)
+    caplog.set_level("INFO")
+    corpus_of(write(tmp_path / "a.jsonl", RECORDS))
+    assert "a.jsonl: 100% of" in caplog.text
+    assert capfd.readouterr() == ("", "")
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 200))
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "w") as stderr, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stderr)
+        corpus_of(write(tmp_path / "b.txt", PROSE[:500]))
+        assert b"%|" in shown.read(4096)
+
+
+def test_the_default_folder_follows_xdg_and_no_torch_is_imported(tmp_path):
+    program = (
+        "import sys; from support.data import texts_of; texts_of(sys.argv[1]);"
+        "assert not {'torch', 'pyarrow', 'huggingface_hub', 'jinja2'} & set(sys.modules)"
+    )
+    changed = {"TORCHTRAIN_CACHE": "", "XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(
+        [sys.executable, "-c", program, write(tmp_path / "a.txt", "a")], env=os.environ | changed, check=True
+    )
+    assert shards(tmp_path / "torchtrain")

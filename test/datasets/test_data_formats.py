@@ -1,0 +1,325 @@
+"""Each format, however it was saved, gives the documents that were written into it, or a message that helps."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import random
+import tarfile
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+from support.data import PROSE, corpus_of, json_lines, new_folder, samples_of, texts_of, write
+
+from torchtrain import UserError
+from torchtrain.datasets import segments
+from torchtrain.datasets.readers import json as json_reader
+from torchtrain.datasets.readers import text as text_reader
+from torchtrain.datasets.readers.compression import decompressed
+
+TEXTS = ["Hello, world.", "Café; déjà vu", 'Two\nlines and a "quote"', "  日本語 🙂"]
+RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+
+
+def table(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return out.getvalue()
+
+
+def parquet(records, **options):
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), out, row_group_size=3, **options)
+    return out.getvalue()
+
+
+ROWS = [["id", "text"], *enumerate(TEXTS)]
+CLEAN = {
+    "a.txt": "\n\n".join(TEXTS) + "\n",
+    "a.jsonl": json_lines(RECORDS),
+    "a.json": json.dumps(RECORDS, indent=2, ensure_ascii=False) + "\n",
+    "a.csv": table(ROWS),
+    "a.tsv": table(ROWS, delimiter="\t"),
+}
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
+SAVED = {
+    "clean": lambda text: text,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be-no-bom": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "blank-lines": lambda text: f"\n \n{text}\n\n",
+    "no-final-newline": lambda text: text[:-1],
+    "ctrl-z": lambda text: text + "\x1a",
+}
+
+
+def expected(name):
+    return ["\n\n".join(TEXTS)] if name == "a.txt" else TEXTS
+
+
+def message(path, **options):
+    with pytest.raises(UserError) as error:
+        samples_of(path, **options)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", CLEAN)
+def test_the_way_a_file_was_saved_changes_nothing(tmp_path, name, saved):
+    assert texts_of(write(tmp_path / name, SAVED[saved](CLEAN[name]))) == expected(name)
+
+
+@pytest.mark.parametrize("extension", COMPRESSORS)
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv"])
+def test_all_members_of_a_compressed_file_are_read(tmp_path, name, extension):
+    content, compress = CLEAN[name].encode(), COMPRESSORS[extension]
+    path = write(tmp_path / f"{name}.{extension}".upper(), compress(content[:20]) + compress(content[20:]))
+    assert texts_of(path) == expected(name)
+
+
+@pytest.mark.parametrize("extension", COMPRESSORS)
+@pytest.mark.parametrize("place", [0, 2, -1], ids=["magic", "header", "cut"])
+def test_a_damaged_later_member_is_not_taken_for_the_end(tmp_path, extension, place):
+    first, second = COMPRESSORS[extension](b"one "), bytearray(COMPRESSORS[extension](b"two"))
+    second[place:] = b"" if place < 0 else b"\xff" + second[place + 1 :]
+    assert "truncated or damaged" in message(write(tmp_path / f"a.txt.{extension}", first + second))
+
+
+def test_what_the_compressed_formats_allow_is_read(tmp_path):
+    padded = lzma.compress(b"one ") + bytes(8192) + lzma.compress(b"two") + bytes(4)
+    assert texts_of(write(tmp_path / "a.txt.xz", padded)) == ["one two"]
+    long = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=28)).compressobj()
+    frame = long.compress(b"one two") + long.flush()
+    assert zstandard.get_frame_parameters(frame).window_size > 2**27  # the most that a decoder takes unasked
+    skippable = b"\x50\x2a\x4d\x18\x04\0\0\0size"  # as pzstd puts before each frame
+    assert texts_of(write(tmp_path / "a.txt.zst", skippable + frame)) == ["one two"]
+
+
+@pytest.mark.parametrize("extension", COMPRESSORS)
+def test_a_file_that_unpacks_in_many_steps_is_read_whole(tmp_path, extension):
+    text = PROSE[:30_000] + "a b" * 10**6
+    with write(tmp_path / "a", COMPRESSORS[extension](text.encode())).open("rb") as raw:
+        assert decompressed(raw).read() == text.encode()
+
+
+UNTIDY = {
+    "lines-named.json": json_lines(RECORDS),
+    "array-named.jsonl": json.dumps(RECORDS),
+    "notepad.jsonl.txt": json_lines(RECORDS),
+    "unpacked-by-a-browser.jsonl.gz": json_lines(RECORDS),
+    "capital.jsonl": json_lines({"Text": text} for text in TEXTS),
+    "content.jsonl": json_lines({"content": text} for text in TEXTS),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "wrapped-tight.json": '{"rows": [\n' + ",\n".join(map(json.dumps, RECORDS)) + "\n]}",
+    "from-jq.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "joined.jsonl": json_lines(RECORDS[:1]) + "\ufeff" + json_lines(RECORDS[1:2])[:-1] + json_lines(RECORDS[2:]),
+    "commas.jsonl": json_lines(RECORDS).replace("}\n", "},\n"),
+    "semicolon.csv": table(ROWS, delimiter=";"),
+    "tabs.csv": table(ROWS, delimiter="\t"),
+    "excel-hint.csv": "sep=;\n" + table(ROWS, delimiter=";"),
+    "title.csv": "Export of 3 May,\n,\n" + table([["ID", " Text "], *ROWS[1:]]),
+    "title-like-a-header.csv": "Content;\n\n" + table(ROWS, delimiter=";"),
+    "pandas.json": json.dumps({"id": dict(enumerate(range(4))), "text": dict(enumerate(TEXTS))}),
+    "pandas-index.json": json.dumps(dict(enumerate(RECORDS)), indent=1),
+    "pandas-split.json": json.dumps({"columns": ROWS[0], "index": [0, 1, 2, 3], "data": ROWS[1:]}),
+    "empty-rows-and-columns.csv": table([*(["", *row, "", ""] for row in ROWS), [""] * 5]),
+    "joined.csv": table(ROWS[:3]) + table(ROWS[:1] + ROWS[3:]),
+    "padded.csv": "".join(f"{i}, {table([[text]], quoting=csv.QUOTE_ALL)}" for i, text in ROWS),
+    "one-column.csv": table([row[1:] for row in ROWS], delimiter=";"),
+    "fenced.csv": f"```csv\n{table(ROWS)}```\n\n",
+    "fenced-column.csv": f"~~~\n{table(row[1:] for row in ROWS)}~~~",
+    "a.parquet": parquet(RECORDS),
+    "a.parquet.gz": gzip.compress(parquet(RECORDS)),
+    "bytes.parquet": parquet([{"text": text.encode()} for text in TEXTS]),
+}
+
+
+@pytest.mark.parametrize("name", UNTIDY)
+def test_untidy_files_give_the_same_documents(tmp_path, name):
+    assert texts_of(write(tmp_path / name, UNTIDY[name])) == TEXTS
+
+
+def test_lines_above_a_header_are_counted(tmp_path, caplog):
+    assert texts_of(write(tmp_path / "a.csv", "sep=;\n;\nid;text\n1;a\n")) == ["a"]
+    assert texts_of(write(tmp_path / "b.csv", "text\n\nyes, text, too\nb\n")) == ["yes, text, too", "b"]
+    assert not caplog.text
+    assert texts_of(write(tmp_path / "no-header.csv", "1,one\n2,two\n3,content\n4,four\n")) == ["four"]
+    assert "left out 2 lines above a table's header" in caplog.text
+
+
+def test_a_fence_ends_only_a_table_that_a_fence_opened(tmp_path, caplog):
+    assert texts_of(write(tmp_path / "a.csv", "text\na\n```\nb\n")) == ["a", "```", "b"]
+    assert texts_of(write(tmp_path / "b.csv", '```\ntext\n"a\n```\nb"\n```\n')) == ["a\n```\nb"]
+    assert not caplog.text
+    assert "line 6: text follows the Markdown fence" in message(
+        write(tmp_path / "c.csv", "```\ntext\na\n```\n\nEnjoy!")
+    )
+
+
+def test_a_quote_in_unquoted_tsv_is_text(tmp_path):
+    path = write(tmp_path / "a.tsv", 'text\tid\n"Hello" she said\t1\n"Unclosed\t2\nsix "inches\t3\n')
+    assert texts_of(path) == ['"Hello" she said', '"Unclosed', 'six "inches']
+
+
+def test_a_cell_may_be_very_long(tmp_path):
+    text = PROSE[:1000].strip() * 150
+    assert texts_of(write(tmp_path / "a.csv", table([["id", "text"], [1, text]]))) == [text]
+
+
+def test_keys_settle_what_is_ambiguous(tmp_path):
+    assert texts_of(write(tmp_path / "a.txt", "déjà “vu”".encode("cp1252")), encoding="cp1252") == ["déjà “vu”"]
+    assert texts_of(write(tmp_path / "a.csv", "title,Body\na,b\n"), text_field="body") == ["b"]
+    assert texts_of(write(tmp_path / "a.json", '{"a": {"b": "c"}, "text": "d"}'), text_field="a.b") == ["c"]
+    assert texts_of(write(tmp_path / "b.txt", "日本語".encode("utf-16-le")), encoding="UTF-16") == ["日本語"]
+    assert texts_of(write(tmp_path / "c.txt", GOOD), format="text") == [GOOD.strip()]
+    assert texts_of(write(tmp_path / "a.log", json_lines(RECORDS)), format="json") == TEXTS
+
+
+words = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\x1a\ufeff"), max_size=40).map("x{}x".format)
+
+
+@given(st.lists(words, min_size=1, max_size=8), st.sampled_from([None, 0, 2]), st.booleans(), st.integers(40, 90))
+def test_json_is_read_as_written_wherever_its_blocks_end(texts, indent, as_lines, block):
+    records = [{"n": 10**30, "text": text} for text in texts]
+    content = json_lines(records) if as_lines else json.dumps(records, indent=indent)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_reader, "_BLOCK_CHARS", block)
+        rows = list(json_reader.read_json(io.StringIO(content)))
+    assert [row for _, row in rows] == records
+    if as_lines or indent is not None:
+        starts = [n for n, line in enumerate(content.split("\n"), 1) if line.lstrip().startswith("{")]
+        assert [line for line, _ in rows] == starts
+
+
+@given(st.lists(words, min_size=1, max_size=8), st.sampled_from(",;\t|"), st.sampled_from([0, csv.QUOTE_ALL]))
+def test_csv_is_read_as_written(texts, delimiter, quoting):
+    content = table([["id", "text"], *enumerate(texts)], delimiter=delimiter, quoting=quoting)
+    assert texts_of(write(new_folder() / "a.csv", content.encode("utf-8-sig") + b"\n" * 400)) == texts
+
+
+@given(st.text("ab \n", max_size=200).map("x{}x".format), st.integers(1, 30))
+def test_text_is_read_as_written_wherever_its_blocks_end(text, block):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_reader, "_BLOCK_CHARS", block)
+        patch.setattr(segments, "SEGMENT_CHARS", 16)
+        pieces = list(text_reader.read_text(io.StringIO(f"\n\n{text}\n\n"), None))
+    assert "".join(pieces) == text
+    assert max(map(len, pieces)) <= 16
+
+
+GOOD = '{"text": "good"}\n'
+BAD_RECORDS = {
+    "broken.jsonl": (GOOD + '{"text": "unclosed\n' + GOOD, "line 2: broken JSON"),
+    "comment.jsonl": ("# by hand\n" + GOOD * 2, "line 1: broken JSON (Expecting value at '# by hand')"),
+    "first.jsonl": ('{"text": \n' + GOOD * 2, "line 1: broken JSON"),
+    "broken.json": ('[\n {"text": "good"},\n {"text": oops},\n {"text": "good"}\n]', "line 3: broken JSON"),
+    "one-line.json": ('[{"text": "good"}, {"text": 5}, {"text": "good"}]', "record 2, text is 5"),
+    "null.jsonl": (GOOD * 2 + '{"text": null}', "line 3: text is null"),
+    "missing.jsonl": (GOOD + '{"body": "b"}\n' + GOOD, "line 2: there is no field 'text'"),
+    "twice.jsonl": (GOOD + '{"text": "a", "text": "b"}\n' + GOOD, "line 2: the field 'text' has two values"),
+    "surrogate.jsonl": (GOOD + '{"text": "\\ud83d"}\n' + GOOD, "line 2: the text has half a surrogate pair"),
+    "latin.jsonl": ((GOOD + '{"text": "é"}\n' + GOOD).encode("cp1252"), "line 2: the text is not valid UTF-8"),
+    "deep.jsonl": (GOOD + '{"text": "a", "b": ' + "[" * 101 + "]" * 101 + "}\n" + GOOD, "more than 100 deep"),
+    "deeper.jsonl": (GOOD + "[" * 10**6 + "\n" + GOOD, "line 2: the record is nested more than 100 deep"),
+    "ragged.csv": ("id,text\n1,good\n2,one, two\n3,good\n", "line 3: the row has 3 cells and the header 2"),
+    "quote.csv": ('id,text\n1,"unclosed\n2,good\n3,good\n', "line 2: a quote is not closed"),
+    "null.parquet": (parquet([{"text": "good"}, {"text": None}, {"text": "good"}]), "row 2: text is null"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_RECORDS)
+def test_a_bad_record_is_named_or_else_skipped_and_counted(tmp_path, caplog, name):
+    content, problem = BAD_RECORDS[name]
+    path = write(tmp_path / name, content)
+    assert all(part in message(path) for part in [str(path), problem, "data.skip_bad_records"])
+    for _ in ("building", "from the cache"):
+        caplog.clear()
+        assert texts_of(path, skip_bad_records=True) == ["good", "good"]
+        assert "skipped 1 bad record." in caplog.text
+
+
+def test_a_parquet_value_that_python_cannot_hold_is_explained(tmp_path):
+    meta = pyarrow.array([{"body": "a", "day": 10**8}], pyarrow.struct([("body", "string"), ("day", "date32")]))
+    pyarrow.parquet.write_table(pyarrow.table({"meta": meta}), tmp_path / "a.parquet")
+    assert "a.parquet: a value has no counterpart" in message(tmp_path / "a.parquet", text_field="meta.body")
+
+
+def test_a_text_file_loses_only_its_bad_lines(tmp_path):
+    path = write(tmp_path / "a.txt", "one\ndéjà\nthree".encode("cp1252"))
+    assert "line 2: the text is not valid UTF-8. Set data.encoding" in message(path)
+    assert texts_of(path, skip_bad_records=True) == ["one\nthree"]
+
+
+BAD_FILES = {
+    **{f"cut.txt.{name}": (compress(PROSE.encode())[:-9], "truncated") for name, compress in COMPRESSORS.items()},
+    "cut.json": ('[{"text": "a"},', "truncated"),
+    "cut.parquet": (parquet(RECORDS)[:-9], "truncated"),
+    "flipped.parquet": (
+        parquet(RECORDS, compression="none", write_page_checksum=True).replace(b"Hello", b"Jello"),
+        "checksum",
+    ),
+    "noise.txt": (random.Random(0).randbytes(5000), "binary file"),
+    "sheet.csv": (b"PK\x03\x04 and so on", "Office file"),
+    "pointer.parquet": (LFS, "git lfs pull"),
+    "pointer.txt": (LFS, "git lfs pull"),
+    "fields.jsonl": ('{"title": "a", "body": "b"}', "'title', 'body'. Set data.text_field"),
+    "fields.csv": ("Report\ntitle;body\na;b", "line 2: there is no obvious text field among 'title', 'body'"),
+    "turns.json": ('[{"role": "user", "content": "a"}]', "no obvious text field"),
+    "records.gz": (gzip.compress(json_lines(RECORDS).encode()), "Set data.format"),
+    "array.txt": (json.dumps([{"text": "a"}], indent=1), "Set data.format"),
+    "commas.txt": (CLEAN["a.csv"], "Set data.format"),
+    "corpus.tar.gz": (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "tar archive. Unpack it"),
+    "unicode-text.txt": (CLEAN["a.tsv"].encode("utf-16"), "Set data.format"),
+    "twice.csv": ("text,text\na,b", "two columns are named 'text'"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_named_or_else_skipped_and_counted(tmp_path, caplog, name):
+    content, problem = BAD_FILES[name]
+    path = write(tmp_path / name, content)
+    write(tmp_path / "z.txt", "last")
+    assert str(path) in message(tmp_path)
+    assert problem in message(tmp_path)
+    assert texts_of(tmp_path, skip_bad_records=True)[-1] == "last"
+    assert "skipped" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", 'text\n"')]
+)
+def test_a_record_beyond_the_limit_is_refused(tmp_path, name, start):
+    endless = gzip.compress(start.encode()) + gzip.compress(b"a" * 2**20) * 10_000
+    assert "more than 67,108,864 characters" in message(write(tmp_path / f"{name}.gz", endless))
+
+
+def test_missing_empty_and_short_data_are_explained(tmp_path):
+    short = write(tmp_path / "short.txt", "a few words")
+    assert f"Did you mean {short}?" in message(tmp_path / "shrot.txt")
+    assert "no such file" in message("no-such-folder/train.jsonl")
+    assert "has no data files" in message(write(tmp_path / "only" / "README.md", "a").parent)
+    assert "it is empty" in message(write(tmp_path / "empty.csv", ""))
+    with pytest.raises(UserError, match="no targets"):
+        corpus_of(tmp_path / "empty.csv", tokenizer=None)
+    os.mkfifo(tmp_path / "pipe")
+    assert "is a pipe" in message(tmp_path / "pipe")
+    assert "data.cache_folder" in message(short, cache_folder=str(short))
+    with pytest.raises(UserError, match=r"short\.txt has .* less than one sequence of 64.* training\.seq_len"):
+        corpus_of(short, seq_len=64)

@@ -1,0 +1,284 @@
+"""Hub names, through the real client, against a loopback server that follows the hub's HTTP API."""
+
+import gzip
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from posixpath import dirname
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from huggingface_hub import HfApi, constants, file_download
+from support.data import CHATML, corpus_of, hugging_face_folder, json_lines, texts_of, write
+
+from torchtrain import UserError
+from torchtrain.datasets import load_tokenizer, show_documents
+
+PAGE = 3  # entries of a listing in one answer
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, url = self.server, urlsplit(self.path)
+        api = re.fullmatch(r"/api/(datasets/[^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?", url.path)
+        route = api or re.fullmatch(r"/(.+?)/(resolve)/([^/]+)/(.+)", url.path)
+        name, kind, revision, path = (unquote(part or "") for part in route.groups()) if route else [""] * 4
+        hub.requests.append((self.command, kind, path))
+        if hub.is_down or name not in hub.repos:
+            return self.answer(503) if hub.is_down else self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        branches = {"main": hub.repos[name]} | hub.branches
+        hub.commits |= {digest(repr(files)): files for files in branches.values()}
+        if (files := (branches | hub.commits).get(revision or "main")) is None:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        commit = digest(repr(files))
+        if kind == "tree":
+            return self.list_tree(files, path, url)
+        if kind != "resolve":
+            siblings = [{"rfilename": file} for file in files][:PAGE]  # cut short, as a large repository's are
+            info = {"id": name, "sha": commit, "siblings": siblings, "cardData": hub.card}
+            return self.answer(200, {}, json.dumps(info).encode())
+        if hub.is_gated:
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if (content := files.get(path)) is None:
+            return self.answer(404, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        content = content if isinstance(content, bytes) else content.encode()
+        if self.command == "GET":
+            hub.on_download()
+        self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{digest(repr(content))}"'}, content)
+
+    def list_tree(self, files, folder, url):
+        inside = [file for file in files if file.startswith(f"{folder}/" if folder else "")]
+        entries = [{"type": "directory", "path": path} for path in sorted({*map(dirname, inside)} - {"", folder})]
+        entries += [{"type": "file", "path": file, "size": len(files[file])} for file in inside]
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        link = {"Link": f'<{constants.ENDPOINT}{url.path}?cursor={start + PAGE}>; rel="next"'}
+        page = [entry | {"oid": "0"} for entry in entries[start : start + PAGE]]
+        self.answer(200, link if entries[start + PAGE :] else {}, json.dumps(page).encode())
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.repos, server.branches, server.commits, server.requests, server.card = {}, {}, {}, [], None
+        server.is_down = server.is_mirror = server.is_gated = False
+        server.on_download = lambda: None
+        url = f"http://127.0.0.1:{server.server_port}"
+        # The client reads its environment variables once, on import.
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # older clients keep a copy in the second
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert HfApi().endpoint == url and file_download.hf_hub_url("a/b", "c").startswith(url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("TORCHTRAIN_CACHE", str(tmp_path / "cache"))
+        monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def digest(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+def record(text):
+    return json_lines([{"text": text}])
+
+
+def downloads(hub):
+    return sorted(path for method, kind, path in hub.requests if (method, kind) == ("GET", "resolve"))
+
+
+def self_naming(*names):
+    return {name: record(name) for name in names}
+
+
+def test_alpaca_is_tatsu_labs_parquet_file(hub, capfd):
+    out = pyarrow.BufferOutputStream()
+    rows = [{"instruction": "Greet.", "input": "", "output": "Hello", "text": "Below is..."}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out)
+    hub.repos["datasets/tatsu-lab/alpaca"] = {
+        ".gitattributes": "",
+        "README.md": "",
+        "data/train-00000-of-00001-a09b74b3ef9c3b56.parquet": out.getvalue().to_pybytes(),
+    }
+    assert texts_of("alpaca") == ["### Instruction:\nGreet.\n\n### Response:\nHello"]
+    assert capfd.readouterr() == ("", "")
+    with pytest.raises(UserError, match=r"no validation files.*validation\.fraction"):
+        corpus_of("alpaca", validation={"dataset": "alpaca"})
+
+
+def test_c4_is_english_and_only_the_files_asked_for_are_fetched(hub):
+    names = [f"{folder}/c4-train.0000{i}-of-01024.json.gz" for folder in ("en", "en.noclean") for i in range(4)]
+    names.append("en/c4-validation.00000-of-00008.json.gz")
+    hub.repos["datasets/allenai/c4"] = {name: gzip.compress(record(name).encode()) for name in names}
+    corpus = corpus_of("c4", max_files=2, validation={"dataset": "c4"})
+    assert list(show_documents(corpus.train, 9)) == [f"<s>{name}</s>" for name in names[:2]]
+    assert list(show_documents(corpus.validation, 9)) == [f"<s>{names[-1]}</s>"]
+    assert texts_of("hf://datasets/allenai/c4/en.noclean/*.0000[13]-*") == [names[5], names[7]]
+    assert {path for _, kind, path in hub.requests if kind == "tree"} == {"en", "en.noclean"}
+    assert len(downloads(hub)) == 5
+
+
+def card(**subset):
+    return {"configs": [{"config_name": "default", **subset}]}
+
+
+def by_split(**paths):
+    return [{"split": split, "path": path} for split, path in paths.items()]
+
+
+SHARD = "-00000-of-00001.jsonl"
+# A card; then the files of the training split, those of the held-out one and the rest, as `datasets` 5.2 sorts them.
+LAYOUTS = {
+    "one split": (None, ["a.jsonl", "x/b.jsonl"], [], ["config.json", ".old/a.jsonl", "__MACOSX/a.jsonl"]),
+    "names": (None, ["my_train_1.jsonl", "x/training.jsonl"], ["dev.jsonl"], ["test.jsonl", "pretrain.jsonl"]),
+    "evaluation": (None, ["train.jsonl"], ["evaluation.jsonl"], []),
+    "folders first": (None, ["train/a.jsonl", "train/test_cases.jsonl"], ["test/train_like.jsonl"], ["train_log.json"]),
+    "shards first": (None, [f"data/train{SHARD}"], [], [f"data/train_noisy{SHARD}", "raw/train.jsonl"]),
+    "card": (card(data_files=by_split(train="x/*", test=["b.jsonl"])), ["x/1.jsonl"], ["b.jsonl"], ["train.jsonl"]),
+    "star": (card(data_files="*.jsonl"), ["a.jsonl"], [], ["old/a.jsonl"]),
+    "two stars": (card(data_files=["x/**/*"]), ["x/a.jsonl", "x/y/z/b.jsonl"], [], ["x/make.sh", "xx/a.jsonl"]),
+    "data_dir": (card(data_dir="en"), ["en/train.jsonl"], ["en/val.jsonl"], ["de/train.jsonl"]),
+    "within data_dir": (card(data_dir="en/", data_files="a.jsonl"), ["en/a.jsonl"], [], ["a.jsonl"]),
+    "like train": (card(data_files=by_split(train_raw="a.jsonl", train="b.jsonl")), ["b.jsonl"], [], ["a.jsonl"]),
+    "default subset": (
+        {"configs": [{"config_name": name, "data_dir": name, "default": name == "en"} for name in ("de", "en")]},
+        ["en/a.jsonl"],
+        [],
+        ["de/a.jsonl"],
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_splits_have_the_files_that_load_dataset_gives_them(hub, layout):
+    hub.card, train, held_out, rest = LAYOUTS[layout]
+    hub.repos["datasets/a/b"] = self_naming(*rest, *held_out, *train)
+    assert texts_of("a/b") == train
+    if held_out:
+        samples = corpus_of("a/b", seq_len=1, validation={"dataset": "a/b"}).validation
+        assert list(show_documents(samples, 9)) == [f"<s>{name}</s>" for name in held_out]
+    else:
+        with pytest.raises(UserError, match="no validation files"):
+            corpus_of("a/b", seq_len=1, validation={"dataset": "a/b"})
+
+
+@pytest.mark.parametrize(
+    ("given", "problem"),
+    [
+        ({"configs": [{"config_name": "en"}, {"config_name": "de"}]}, r"subsets \(en, de\)"),
+        (None, r"splits that could be meant \(train_gen, train_sft\)"),
+        (card(data_files=by_split(all="data/*", some="data/*_sft*")), r"splits that could be meant \(all, some\)"),
+    ],
+)
+def test_subsets_and_splits_are_never_merged(hub, given, problem):
+    hub.card, hub.repos["datasets/a/b"] = given, self_naming(f"data/train_gen{SHARD}", f"data/train_sft{SHARD}")
+    with pytest.raises(UserError, match=f"several {problem}.*hf://datasets/a/b/GLOB"):
+        texts_of("a/b")
+
+
+def test_a_large_repository_is_listed_whole_and_once(hub):
+    names = [f"{i:02}.jsonl" for i in range(3 * PAGE + 1)]
+    hub.repos["datasets/a/b"] = self_naming(*names)
+    assert texts_of("a/b") == names
+    hub.requests.clear()
+    assert texts_of("a/b") == names
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "revision"),
+    [
+        ("a/b@v1", "v1"),
+        ("a/b@refs/pr/7", "refs/pr/7"),
+        ("hf://datasets/a/b@refs/pr/7/x y", "refs/pr/7"),
+        ("hf://datasets/a/b@my%2Fbranch/*/*.jsonl", "my/branch"),
+        ("https://huggingface.co/datasets/a/b/tree/refs%2Fpr%2F7", "refs/pr/7"),
+        ("https://huggingface.co/datasets/a/b/blob/refs/pr/7/x%20y/a.jsonl", "refs/pr/7"),
+        ("https://huggingface.co/datasets/a/b/resolve/v1/x%20y/a.jsonl?download=true", "v1"),
+    ],
+)
+def test_a_revision_is_spelt_as_the_hub_spells_it(hub, name, revision):
+    hub.repos["datasets/a/b"], hub.branches[revision] = self_naming("main.jsonl"), self_naming("x y/a.jsonl")
+    assert texts_of(name) == ["x y/a.jsonl"]
+
+
+def test_the_branch_of_parquet_copies_has_a_folder_for_each_subset(hub):
+    name, hub.repos["datasets/a/b"] = "a/b@refs/convert/parquet", {"b.py": "a loading script"}
+    hub.branches["refs/convert/parquet"] = self_naming("en/partial-train/0000.jsonl", "en/test/0000.jsonl")
+    assert texts_of(name) == ["en/partial-train/0000.jsonl"]
+    hub.branches["refs/convert/parquet"] |= self_naming("de/train/0000.jsonl")
+    with pytest.raises(UserError, match=rf"several subsets \(de, en\).*hf://datasets/{name}/GLOB"):
+        texts_of(name)
+    assert texts_of(f"hf://datasets/{name}/de/train") == ["de/train/0000.jsonl"]
+
+
+def test_a_new_commit_is_fetched_and_the_last_one_serves_when_the_hub_is_down(hub, caplog):
+    for text in ("old", "new", "new"):
+        hub.repos["datasets/a/b"] = {"a.jsonl": record(text)}
+        assert texts_of("a/b") == [text]
+    assert len(downloads(hub)) == 2
+    hub.is_down = True
+    assert texts_of("a/b") == ["new"]
+    assert "last known version" in caplog.text
+    with pytest.raises(UserError, match=r"503.*run torchtrain prepare where there is a network"):
+        texts_of("a/other")
+
+
+def test_a_wrong_name_is_explained_and_a_local_path_is_not_sent(hub, tmp_path):
+    with pytest.raises(UserError, match=r"data\.dataset = 'a/b' is not a file or folder here.*401.*HF_TOKEN"):
+        texts_of("a/b")
+    with pytest.raises(UserError, match=r"tokenizer\.path = 'a/b' is not a file or folder here.*401"):
+        load_tokenizer("a/b")
+    hub.repos["datasets/a/b"] = {"a.jsonl": record("remote")}
+    with pytest.raises(UserError, match="matches no file"):
+        texts_of("hf://datasets/a/b/*.csv")
+    with pytest.raises(UserError, match=r"404\. Check the name"):
+        texts_of("a/b@v9")
+    hub.is_gated = True  # it is listed for anyone, and then its files are refused
+    with pytest.raises(UserError, match=r"401.*gated.*HF_TOKEN"):
+        texts_of("a/b")
+    write(tmp_path / "a" / "c", "local")
+    with pytest.raises(UserError, match="no such file or folder"):
+        texts_of("a/b")
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_tokenizer_comes_with_its_template_and_without_the_weights(hub, monkeypatch, is_mirror):
+    hub.is_mirror = is_mirror
+    folder = hugging_face_folder("bytes", CHATML)
+    hub.repos["a/b"] = {"model.safetensors": "weights"} | {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert load_tokenizer("a/b").fingerprint == load_tokenizer(folder).fingerprint
+    assert downloads(hub) == ["tokenizer.json", "tokenizer_config.json"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_tokenizer("a/b").chat_template == CHATML
+
+
+def test_a_tokenizers_files_are_of_one_commit_and_serve_without_a_token(hub):
+    files = hub.repos["a/b"] = {path.name: path.read_bytes() for path in hugging_face_folder("bytes", CHATML).iterdir()}
+    hub.on_download = lambda: hub.repos.update({"a/b": files | {"README.md": "a new commit"}})
+    assert load_tokenizer("a/b").chat_template == CHATML
+    hub.is_gated = True
+    assert load_tokenizer("a/b").chat_template == CHATML

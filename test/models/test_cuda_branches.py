@@ -1,0 +1,158 @@
+"""What only a GPU would run, on the CPU: formulas stand in for CUDA's kernels, within torch's real code.
+
+This shows that our calls fit torch's operators, their gradients, DTensor's rules and the compiler. It says nothing of
+the kernels themselves.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from support.any_mesh import CASES, Case, build, check, mesh_of, micro_batches
+from support.ranks import Pool
+from support.watch import Watch, watched_step
+from torch._decomp.decompositions import _fused_rms_norm_backward
+from torch.distributed.utils import _to_kwargs
+
+from torchtrain.models import KVCache, Llama, attention
+from torchtrain.training.step import train_step
+
+CALLS, LIBRARIES = Counter(), []
+
+
+def fused_norm(x, shape, weight, eps):
+    scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (x * scale * weight).to(x.dtype), scale
+
+
+def attention_weights(q, k, starts, longest, is_causal):
+    assert q.ndim == 3 and q.size(1) == k.size(1) and all(x.stride(-1) == 1 for x in (q, k))
+    assert starts.dtype == torch.int32 and (starts[0], starts[-1]) == (0, len(q)) and starts.diff().max() <= longest
+    document = torch.repeat_interleave(starts.diff())
+    seen = document[:, None] == document
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.size(-1) ** 0.5
+    return scores.masked_fill(~(seen.tril() if is_causal else seen), -torch.inf).softmax(-1)
+
+
+def flash(q, k, v, starts, _, longest, __, dropout, is_causal, *rest, **options):
+    out = torch.einsum("hqk,khd->qhd", attention_weights(q, k, starts, longest, is_causal), v).contiguous()
+    return out, q.new_zeros(q.size(1), len(q), dtype=torch.float32), *(q.new_empty(0) for _ in range(3))
+
+
+def flash_backward(grad, q, k, v, out, lse, starts, _, longest, __, dropout, is_causal, *rest, **options):
+    weights = attention_weights(q, k, starts, longest, is_causal)
+    scores = weights * (torch.einsum("qhd,khd->hqk", grad, v) - (grad * out).sum(-1).T[..., None]) / q.size(-1) ** 0.5
+    formulas = [("hqk,khd->qhd", scores, k), ("hqk,qhd->khd", scores, q), ("hqk,qhd->khd", weights, grad)]
+    return tuple(torch.einsum(*formula).contiguous() for formula in formulas)
+
+
+def pretend_to_be_a_gpu():
+    LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
+    for name, kernel in {
+        "_fused_rms_norm": fused_norm,
+        "_fused_rms_norm_backward": _fused_rms_norm_backward,
+        "_flash_attention_forward": flash,
+        "_flash_attention_backward": flash_backward,
+    }.items():
+        library.impl(name, lambda *a, name=name, kernel=kernel, **k: CALLS.update([name]) or kernel(*a, **k), "CPU")
+    attention._has_flash = lambda q: True
+
+
+def take_calls():
+    calls = CALLS.copy()
+    CALLS.clear()
+    return calls
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    """Ranks of their own, since a kernel is registered for the whole process."""
+    pool = Pool(4, "cpu", tmp_path_factory.mktemp("ranks"))
+    pool(pretend_to_be_a_gpu)
+    yield pool
+    pool.close()
+
+
+@pytest.mark.parametrize(
+    ("dp", "tp", "mode", "compiler"),
+    [
+        (4, 1, "none", None),
+        (2, 2, "selective", None),
+        (1, 4, "full", None),
+        (2, 2, "selective", "aot_eager"),
+        (1, 4, "none", "aot_eager"),
+    ],
+)
+def test_fused_norms_and_variable_length_attention_change_nothing(four, dp, tp, mode, compiler):
+    case = Case(seq_len=13, batch=7, documents=True, activation_checkpoint=mode, compile=compiler)
+    four(take_calls)
+    for run in check(lambda *_: four, case, dp, tp, "cpu"):
+        assert (run["compiled_graphs"], run["graph_breaks"]) == (bool(compiler), 0)
+    calls = four(take_calls)[0]
+    assert calls["_fused_rms_norm_backward"] and calls["_flash_attention_backward"]
+    assert calls["_flash_attention_forward"] == calls["_flash_attention_backward"] * (2 if mode == "full" else 1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_fused_norms_add_no_collective(four, ranks, precision):
+    fused, plain = (pool(watched_step, Case(precision=precision, seq_len=13))[0] for pool in (four, ranks(4)))
+    assert fused == plain
+
+
+def test_document_starts_survive_fsdps_move_of_the_inputs_to_the_device(ranks):
+    """Nothing can be read from the meta device, so this fails where a GPU would make the host wait."""
+    ((batch,),) = ranks(1)(batches_on_one_rank, Case(documents=True))
+    inputs = {"tokens": batch.tokens, "document_starts": batch.document_starts}
+    _, (moved,) = _to_kwargs((), inputs, torch.device("meta"), False)
+    with torch.device("meta"):
+        model = Llama(Case().shape)
+    assert model(**moved).shape == (12, 16, 256)
+
+
+def batches_on_one_rank(case):
+    return micro_batches(case, 0, mesh_of(1, 1, "cpu"))
+
+
+def test_generation_keeps_cudnn_out_and_training_does_not():
+    model, tokens, allowed = Llama(Case().shape), torch.zeros(1, 4, dtype=torch.long), []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def watched(*arguments, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", watched):
+        model(tokens, cache=[KVCache(), KVCache()])
+        model(tokens)
+    assert allowed == [False, False, True, True]
+
+
+def layout(x):
+    return x.dtype, x.shape, tuple(stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1)
+
+
+class AdamWatch(Watch):
+    updated = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "_fused_adam" in op.name() and type(args[0][0]) is torch.Tensor:
+            for tensors in zip(*args[:4], strict=True):
+                assert len(set(map(layout, tensors))) == 1 and tensors[0].is_contiguous(), list(map(layout, tensors))
+                self.updated += 1
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+def parameters_not_updated(case, dp, tp):
+    mesh = mesh_of(dp, tp, "cpu")
+    model, optimizer = build(case, mesh)
+    with AdamWatch() as watch:
+        train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=1e-3)
+    return len(optimizer.parameters) - watch.updated
+
+
+@pytest.mark.parametrize(("dp", "tp"), [(4, 1), (2, 2), (1, 4)])
+@pytest.mark.parametrize("case", [CASES["odd"], replace(CASES["tied"], precision="bfloat16")])
+def test_weights_gradients_and_moments_have_one_layout_as_cudas_fused_adam_demands(four, case, dp, tp):
+    assert four(parameters_not_updated, case, dp, tp) == [0] * 4

@@ -1,0 +1,32 @@
+"""Runs that stop early, and what they saved."""
+
+import os
+import signal
+
+import torch.distributed as dist
+
+from support.runs import saved_state, train_with_hook
+from torchtrain.checkpoint.store import Store
+
+
+def signal_in_step(step, _model, when, rank=0, number=signal.SIGTERM):
+    if step == when and dist.get_rank() == rank:
+        os.kill(os.getpid(), number)
+
+
+def stopped(config, *arguments):
+    """A run that gets a signal. The pool's ranks live on, so they get their handlers back."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
+    try:
+        return train_with_hook(config, signal_in_step, *arguments)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def saved_steps(config):
+    return Store(config.dump_folder / config.checkpoint.folder).steps()
+
+
+def final_state(folder):
+    return saved_state(folder / "checkpoint/step-10")

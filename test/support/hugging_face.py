@@ -1,0 +1,82 @@
+"""Small models that transformers saves and loads."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.runs import small, write_text
+from torchtrain.commands.generate import load_model
+from torchtrain.pretrained.model_source import open_source
+
+ROWS = 311  # more than the tokenizer has pieces
+SCALING = {"factor": 4.0, "low_freq_factor": 0.5, "high_freq_factor": 2.0, "original_max_position_embeddings": 24}
+TOKENS = torch.randint(ROWS, (2, 40), generator=torch.Generator().manual_seed(0))
+
+
+def save_random_llama(folder, *, tied=False, shard_size="1GB"):
+    """Grouped heads, large weights, random norms and scaled RoPE, so that no mix-up leaves the logits alone."""
+    import tokenizers
+    import transformers
+
+    config = transformers.LlamaConfig(
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        intermediate_size=50,
+        vocab_size=ROWS,
+        rms_norm_eps=1e-3,
+        max_position_embeddings=96,
+        rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **SCALING},
+        tie_word_embeddings=tied,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    model, generator = transformers.LlamaForCausalLM(config).eval(), torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data.normal_(1.0 if parameter.ndim == 1 else 0.0, 0.25, generator=generator)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+
+    pieces = tokenizers.ByteLevelBPETokenizer()
+    text = write_text(folder.parent / "text.txt").read_text()
+    pieces.train_from_iterator([text], vocab_size=280, special_tokens=["<s>", "</s>"], show_progress=False)
+    pieces.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend = tokenizers.Tokenizer.from_str(pieces.to_str())
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+    return model
+
+
+def their_model(folder, **options):
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    return model
+
+
+def their_tokenizer(folder):
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@torch.no_grad()
+def logit_gap(name, reference, tokens=TOKENS):
+    return (load_model(open_source(str(name)))(tokens) - reference(tokens).logits).abs().max().item()
+
+
+def edit_json(path, drop=(), **changes):
+    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(content | changes))
+
+
+def edit_weights(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def fine_tuning(folder, source, **overrides):
+    return small(folder, model__init_from=str(source), **overrides)

@@ -1,0 +1,47 @@
+"""Counts what a step reads back from the device, and its collectives."""
+
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from support.any_mesh import build, mesh_of, micro_batches
+from torchtrain.commands.plan.measure import group_of
+from torchtrain.metrics.steps import read_back
+from torchtrain.models import loss
+from torchtrain.training.step import train_step
+
+
+class Watch(TorchDispatchMode):
+    """Sees every operator, whichever Python function called it: collectives with their ranks, and host reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.collectives, self.sizes, self.reads = [], [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(issubclass(kind, torch.distributed.tensor.DTensor) for kind in types):
+            return NotImplemented  # comes back as the plain operators that it is made of
+        result, name = op(*args, **(kwargs or {})), op.__name__.split(".")[0]
+        if (group := group_of(op, args)) is not None:
+            self.collectives.append((name, dist.get_process_group_ranks(group)))
+            kind = next((kind for kind in ("gather", "scatter", "reduce") if kind in name), name)
+            self.sizes.append((kind, max(x.nbytes for x in tree_leaves((args, result)) if torch.is_tensor(x))))
+        self.reads += name in ("_local_scalar_dense", "nonzero")
+        return result
+
+
+def watched_step(case, tp=2):
+    loss.CHUNK_TOKENS.update(cpu=48)
+    mesh = mesh_of(4 // tp, tp, "cpu")
+    model, optimizer = build(case, mesh)
+    train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=1e-3)
+    batches, dp = micro_batches(case, 1, mesh), mesh["dp"]
+    forbidden = mock.Mock(side_effect=AssertionError("the host read a tensor"))
+    with Watch() as step, mock.patch.multiple(torch.Tensor, tolist=forbidden, numpy=forbidden):
+        result = train_step(model, optimizer, batches, dp, lr=1e-3)
+    with Watch() as metric:
+        read_back([result], mesh["dp"])
+    return step.collectives, step.reads, metric.collectives, step.sizes

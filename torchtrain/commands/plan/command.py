@@ -1,0 +1,130 @@
+"""From a config and a cluster to the rows of a plan, printed."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torchtrain.checkpoint.manifest import DamagedCheckpoint, read_manifest
+from torchtrain.checkpoint.named import checkpoint_at
+from torchtrain.commands.plan import report
+from torchtrain.commands.plan.cluster import Cluster
+from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.memory import memory
+from torchtrain.commands.plan.rows import cost, fewest_gpus, fits, largest_micro_batch, layouts, recommend
+from torchtrain.commands.plan.traffic import traffic
+from torchtrain.config import JobConfig
+from torchtrain.config.degrees import check_vocabulary
+from torchtrain.config.flavors import LlamaConfig
+from torchtrain.errors import UserError
+from torchtrain.pretrained.config_json import CONFIG, read_config
+
+# Those after the second hold and send what it does, and each takes as long to simulate.
+_SIMULATED_MICRO_BATCHES = 2
+
+
+def plan(config: JobConfig, cluster: Cluster, *, simulated_rank: int | None = None, as_json: bool = False) -> None:
+    job = Job.of(config, model_shape(config), cluster.gpus)
+    own = _layout(job) if config.parallelism.data_parallel_degree in (-1, job.dp) else None
+    jobs, best = layouts(job, cluster.gpus), recommend(job, cluster)
+    if simulated_rank is not None:
+        _check_simulation(config, job, simulated_rank, cluster.gpus)
+    if best and _layout(best) not in map(_layout, jobs):
+        jobs.insert(0, best)
+    least = cost(best, cluster) if best else min(cost(each, cluster) for each in jobs)
+    rows = [
+        _row(each, cluster)
+        | {
+            "estimated_relative_time": cost(each, cluster) / least,
+            "configured": _layout(each) == own,
+            "recommended": best is not None and _layout(each) == _layout(best),
+            "flags": _flags(each, config),
+        }
+        for each in jobs
+    ]
+    verdict = report.recommendation(rows) if best else report.nothing_fits(cluster, fewest_gpus(job, cluster))
+    if not as_json:
+        print(report.heading(config, job, cluster), report.table(rows), report.notes(config, job), verdict, sep="\n\n")
+    elif not best:
+        print(verdict, file=sys.stderr)
+    if simulated_rank is not None:
+        sys.stdout.flush()
+        (row,) = (row for row in rows if row["configured"])
+        row["simulation"] = _simulation(config, job, simulated_rank)
+        if not as_json:
+            print(f"\n{report.simulation(row)}")
+    if as_json:
+        print(json.dumps(rows, indent=2))
+
+
+def model_shape(config: JobConfig) -> LlamaConfig:
+    """With no tokenizer read or trained, and nothing downloaded."""
+    model = config.model
+    if model.init_from is None:
+        shape = model.shape()
+        return replace(shape, vocab_size=model.vocab_size or config.tokenizer.vocab_size or shape.vocab_size)
+    place = Path(model.init_from).expanduser()
+    try:
+        if checkpoint := checkpoint_at(place):
+            return model.shape(read_manifest(checkpoint).shape)
+        if (place / CONFIG).exists():
+            return model.shape(read_config(place)[0])
+    except (DamagedCheckpoint, OSError) as error:
+        raise UserError(f'cannot read model.init_from = "{model.init_from}": {error}.') from None
+    raise UserError(
+        f'model.init_from = "{model.init_from}" is no folder here with a checkpoint or a {CONFIG}, and plan downloads '
+        f"nothing. For a hub model, run hf download NAME {CONFIG} --local-dir FOLDER, and add --model.init_from FOLDER."
+    )
+
+
+def _layout(job: Job) -> dict[str, Any]:
+    keys = ("dp", "tp", "replicas", "activation_checkpoint")
+    return {key: getattr(job, key) for key in keys} | {"micro_batch": job.rows, "micro_batches": job.n_micro_batches}
+
+
+def _row(job: Job, cluster: Cluster) -> dict[str, Any]:
+    return {
+        **_layout(job),
+        **{f"{name}_bytes": size for name, size in memory(job)._asdict().items()},
+        "fits": fits(job, cluster),
+        "largest_micro_batch": largest_micro_batch(job, cluster),
+        "sent_bytes": traffic(job)._asdict(),
+    }
+
+
+def _flags(job: Job, config: JobConfig) -> list[str]:
+    values = {
+        "parallelism.tensor_parallel_degree": job.tp,
+        "parallelism.data_parallel_replicate_degree": job.replicas,
+        "training.activation_checkpoint": job.activation_checkpoint,
+        "training.micro_batch_size": job.rows,
+    }
+    if config.parallelism.data_parallel_degree != -1:
+        values["parallelism.data_parallel_degree"] = job.dp
+    if config.training.global_batch_size is None:  # it would follow the micro-batch
+        values["training.global_batch_size"] = job.batch_size
+    return [f"--{key}={value}" for key, value in values.items()]
+
+
+def _check_simulation(config: JobConfig, job: Job, rank: int, gpus: int) -> None:
+    if not 0 <= rank < gpus:
+        raise UserError(f"--rank {rank} is not one of the job's ranks, 0 to {gpus - 1}.")
+    config.parallelism.dp_size(gpus)
+    job.shape.check_tensor_parallel_degree(job.tp)
+    check_vocabulary(job.shape.vocab_size, job.tp)
+
+
+def _simulation(config: JobConfig, job: Job, rank: int) -> dict[str, Any]:
+    from torchtrain.commands.plan.simulate import simulate
+
+    job = job.shortened(_SIMULATED_MICRO_BATCHES)
+    measured = simulate(config, job, rank)
+    return {
+        "rank": rank,
+        "micro_batches": job.n_micro_batches,
+        "peak_bytes": measured.peak_bytes,
+        "sent_bytes": measured.traffic(job)._asdict(),
+        "planned_sent_bytes": traffic(job)._asdict(),
+        "collectives": measured.by_axis(job),
+    }

@@ -1,0 +1,131 @@
+"""The peak of live tensor bytes, and the collectives, of whatever runs: on real tensors or on fake ones."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage
+from torch._guards import active_fake_mode
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.traffic import Traffic, sent
+from torchtrain.optim.update import Optimizer
+from torchtrain.parallelisms.reductions import local
+
+_KINDS = {"gather": "all-gather", "scatter": "reduce-scatter", "reduce": "all-reduce"}
+# These hand on a collective's result, where their fake versions would copy it.
+_SAME_MEMORY = {"_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd"}
+
+
+class _PlainOps(TorchDispatchMode):
+    """Sees the operators that this rank runs on its own tensors."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (Tensor, FakeTensor) for kind in types):
+            return NotImplemented  # a DTensor's operator comes back as the plain ones that it is made of
+        if active_fake_mode():  # DTensor works out a result's shape on whole tensors, which never exist
+            return op(*args, **(kwargs or {}))
+        return self.run(op, args, kwargs or {})
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class FakeFloats(_PlainOps):
+    """Floating-point tensors get a shape and no memory. Integers stay real, as meshes and document lengths must.
+
+    Directly under `FakeTensorMode`, DTensor would take itself for being compiled, and drop its caches.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.name() in _SAME_MEMORY:
+            return args[0]
+        fake = any(isinstance(x, FakeTensor) for x in tree_leaves(args))
+        if not fake and kwargs.get("device") == torch.device("cpu"):  # a new tensor, whose type a dry run tells
+            fake = op(*args, **kwargs | {"device": torch.device("meta")}).is_floating_point()
+        with self._fake if fake else nullcontext():
+            return op(*args, **kwargs)
+
+
+class Measurement(_PlainOps):
+    """`collectives` counts each (kind, ranks, bytes of the whole tensor)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._live_bytes = self.peak_bytes = 0
+        self.collectives: Counter[tuple[str, tuple[int, ...], int]] = Counter()
+        self._sizes: dict[int, int] = {}
+        self._freed: list[int] = []
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        for x in tree_leaves(result):
+            if type(x) in (Tensor, FakeTensor):
+                self.count(x.untyped_storage())
+        if (group := group_of(op, args)) is not None:
+            kind = next(kind for word, kind in _KINDS.items() if word in op.__name__)
+            whole = max(sum(x.nbytes for x in tree_leaves(part) if torch.is_tensor(x)) for part in (*args, result))
+            self.collectives[kind, tuple(dist.get_process_group_ranks(group)), whole] += 1
+        return result
+
+    def by_axis(self, job: Job) -> list[dict[str, Any]]:
+        """The collectives, each with the axis of `job` that it ran on. One over all ranks counts as dp's."""
+        strides = {(job.tp, 1): "tp", (job.replicas, job.tp * job.shards): "replicas"}
+        calls: Counter[tuple[str, str, int, int]] = Counter()
+        for (kind, ranks, size), count in self.collectives.items():
+            if len(ranks) > 1:
+                calls[strides.get((len(ranks), ranks[1] - ranks[0]), "dp"), kind, len(ranks), size] += count
+        keys = ("axis", "kind", "ranks", "bytes", "calls")
+        return [dict(zip(keys, (*call, count), strict=True)) for call, count in sorted(calls.items())]
+
+    def traffic(self, job: Job) -> Traffic:
+        totals = dict.fromkeys(Traffic._fields, 0)
+        for each in self.by_axis(job):
+            totals[each["axis"]] += each["calls"] * sent(each["kind"], each["ranks"], each["bytes"])
+        return Traffic(**totals)
+
+    def count(self, storage: UntypedStorage) -> None:
+        while self._freed:
+            self._live_bytes -= self._sizes.pop(self._freed.pop())
+        if (key := id(storage)) not in self._sizes:
+            weakref.finalize(storage, self._freed.append, key)  # perhaps from a collective's thread
+        self._live_bytes += storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key] = storage.nbytes()
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+
+
+@contextmanager
+def measuring(optimizer: Optimizer) -> Iterator[Measurement]:
+    """Measure the block, with the optimizer's weights and state counted as live from the start."""
+    measurement, resize = Measurement(), UntypedStorage.resize_
+    for x in tree_leaves((optimizer.parameters, optimizer.state_dict())):
+        measurement.count(local(x).untyped_storage())
+
+    def counted_resize(storage: UntypedStorage, size: int) -> UntypedStorage:
+        resize(storage, size)  # no operator, but how FSDP frees gathered weights and makes room for them again
+        measurement.count(storage)
+        return storage
+
+    with mock.patch.object(UntypedStorage, "resize_", counted_resize), measurement:
+        yield measurement
+
+
+def group_of(op: Any, args: Any) -> dist.ProcessGroup | None:
+    """The group that an operator runs on, if it is a collective."""
+    if op.namespace == "c10d":
+        return dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
+    if op.namespace == "_c10d_functional" and isinstance(args[-1], str):
+        return dist.distributed_c10d._resolve_process_group(args[-1])  # type: ignore[arg-type]
+    return None

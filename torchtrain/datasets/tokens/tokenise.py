@@ -1,0 +1,175 @@
+"""Tokenise a source into cached shards, together with any other process that wants the same ones.
+
+Shards end at places that depend only on the text. So a process reads through a part, which is quick, and tokenises
+just the shards that are neither there nor being made. That divides even one compressed file among ranks, and is also
+how an interrupted build goes on.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from itertools import chain, pairwise, product
+from pathlib import Path
+
+import numpy as np
+
+from torchtrain.datasets.cache import Cache, claim, key_of, publish, recall
+from torchtrain.datasets.files.parts import Part, check_unchanged
+from torchtrain.datasets.files.sources import DataFile, Source
+from torchtrain.datasets.progress_bar import Progress
+from torchtrain.datasets.readers.faults import BadRecord, Tally
+from torchtrain.datasets.readers.reader import Reader
+from torchtrain.datasets.segments import Segment, cut_text
+from torchtrain.datasets.tokenizer.base import Tokenizer
+from torchtrain.datasets.tokens.shards import CachedShard, write_shard
+
+logger = logging.getLogger(__name__)
+
+SHARD_CHARS = 32 << 20
+_CALL_CHARS = 1 << 20  # for one call of the tokenizer, whose results take a hundred bytes a token
+_SEGMENT_COST = 32  # in characters, so that a shard of tiny records fits in memory too
+
+Built = tuple[list[CachedShard], Tally]
+
+
+@dataclass
+class _ShardText:
+    """One shard's text, the files that it comes from, and how far into the part it reaches."""
+
+    files: list[DataFile]
+    segments: list[Segment] = field(default_factory=list)
+    cost: int = 0
+    bytes_read: int = 0
+
+
+def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache) -> Built:
+    """The source's shards in order, and what was left out of them."""
+    keys = [key_of(part.content, source.recipe, tokenizer.fingerprint, SHARD_CHARS) for part in parts]
+    folders = [cache.root / "tokens" / key for key in keys]
+    built = {i: done for i, folder in enumerate(folders) if (done := _open(folder))}
+    missing = [i for i in cache.staggered(len(parts)) if i not in built]
+    if total := sum(parts[i].size for i in missing):
+        logger.info("Tokenising %s (%s MB) into %s", source.name, f"{total / 1e6:,.1f}", cache.root)
+    with Progress(f"Tokenising {source.name}", total, cache.rank) as progress:
+        # First the parts that nobody has begun, then a hand with the others.
+        for helping, i in product((False, True), missing):
+            if i in built:
+                continue
+            with claim(folders[i] / "part", wait=False) as is_first:
+                if is_first or helping:
+                    while not (done := _open(folders[i])):
+                        _build(folders[i], parts[i], Reader(source.options), tokenizer, progress.reach)
+                    built[i] = done
+                    progress.advance(parts[i].size)
+    in_order = [built[i] for i in range(len(parts))]
+    return [shard for shards, _ in in_order for shard in shards], sum((tally for _, tally in in_order), Tally())
+
+
+def _open(folder: Path) -> Built | None:
+    if (index := recall(folder / "index.json")) is None:
+        return None
+    shards = [shard for i in range(index["shards"]) if (shard := CachedShard.open(folder / f"{i}.shard"))]
+    return (shards, Tally(**index["left_out"])) if len(shards) == index["shards"] else None
+
+
+def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, report: Callable[[float], None]) -> None:
+    """One pass over a part. It leaves a shard unmade only if the process that was making it failed."""
+    paths: list[Path] = []
+    before = 0
+    with closing(_read_ahead(_divide(part, reader, tokenizer))) as shard_texts:
+        for text in shard_texts:
+            paths.append(path := folder / f"{len(paths)}.shard")
+            with claim(path, wait=False) as is_mine:
+                if is_mine and not CachedShard.open(path):
+                    for partial in folder.glob(f"{path.name}.*.partial"):  # of a process that was killed
+                        partial.unlink(missing_ok=True)
+                    arrays = _encode(text.segments, tokenizer, report, before, text.bytes_read)
+                    check_unchanged(text.files)
+                    write_shard(path, *arrays)
+                elif _open(folder):
+                    return
+            report(before := text.bytes_read)
+    check_unchanged(part.files)
+    for path in paths:
+        with claim(path, wait=True):
+            pass
+    publish(folder / "index.json", json.dumps({"shards": len(paths), "left_out": asdict(reader.tally)}).encode())
+
+
+def _divide(part: Part, reader: Reader, tokenizer: Tokenizer) -> Iterator[_ShardText]:
+    text = _ShardText([])
+    for file in part.files:
+        text.files.append(file)
+        for segment in _segments(file, reader, tokenizer):
+            if text.cost >= SHARD_CHARS:
+                text.bytes_read = reader.bytes_read
+                yield text
+                text = _ShardText([file])
+            text.segments.append(segment)
+            text.cost += _cost(segment)
+    if text.segments:
+        text.bytes_read = part.size
+        yield text
+
+
+def _cost(segment: Segment) -> int:
+    return _SEGMENT_COST + (len(segment.content) if isinstance(segment.content, str) else 0)
+
+
+def _segments(file: DataFile, reader: Reader, tokenizer: Tokenizer) -> Iterator[Segment]:
+    bos = [] if tokenizer.bos_id is None else [Segment(tokenizer.bos_id, opens=True)]
+    eos = [] if tokenizer.eos_id is None else [Segment(tokenizer.eos_id)]
+    owed: list[Segment] = []  # a text's EOS, due once the next record shows that the text does not go on
+    for record in reader.records(file):
+        if record.turns:
+            chat = tokenizer.chat  # a template that fails on any turns is no fault of this record
+            try:
+                yield from chat.segments(record.turns, all_targets=reader.options.train_on_prompts)
+            except BadRecord as bad:
+                reader.reject(file, bad, record.line)
+            continue
+        if not (continues := record.continues):
+            yield from owed + bos
+        for piece in cut_text(record.text):
+            yield Segment(piece, continues=continues, opens=not continues and not bos)
+            continues = True
+        owed = eos
+    yield from owed
+
+
+def _read_ahead(shard_texts: Iterator[_ShardText]) -> Generator[_ShardText, None, None]:
+    """Parsing takes one core, so it runs while the tokenizer has the others."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(next, shard_texts, None)
+        while text := ahead.result():
+            ahead = pool.submit(next, shard_texts, None)
+            yield text
+
+
+def _encode(
+    segments: list[Segment], tokenizer: Tokenizer, report: Callable[[float], None], first_byte: int, last_byte: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tokens, the offsets at which documents open, and those at which tokens stop or start being targets."""
+    costs = np.cumsum(list(map(_cost, segments)))
+    bounds = [0, *(np.flatnonzero(np.diff(costs // _CALL_CHARS)) + 1), len(segments)]
+
+    def encode(span: tuple[int, int]) -> tuple[np.ndarray, list[int]]:
+        encoded = tokenizer.encode_segments(segments[slice(*span)])
+        return np.fromiter(chain.from_iterable(encoded), np.uint32), list(map(len, encoded))
+
+    tokens, lengths = [], [0]
+    # Two calls at once, so that one has the cores while Python unpacks the other's result.
+    with ThreadPoolExecutor(2) as pool:
+        for ids, counts in pool.map(encode, pairwise(bounds)):
+            tokens.append(ids)
+            lengths += counts
+            report(first_byte + (last_byte - first_byte) * (len(lengths) - 1) / len(segments))
+    offsets = np.cumsum(lengths)[:-1]
+    is_target = np.array([True] + [segment.is_target for segment in segments])
+    opens = np.array([segment.opens for segment in segments])
+    all_tokens = np.concatenate(tokens)
+    starts = offsets[opens & (offsets < len(all_tokens))]
+    return all_tokens, starts, offsets[is_target[1:] != is_target[:-1]]

@@ -1,0 +1,1 @@
+"""The learning rate's schedule, and the update."""

@@ -1,0 +1,102 @@
+"""A model's tokenizer files: found in its folder, and written so that AutoTokenizer gives our ids."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from torchtrain.datasets import Tokenizer, load_tokenizer
+from torchtrain.datasets.tokenizer.chat import HEADINGS
+from torchtrain.errors import UserError
+from torchtrain.pretrained.folder import (
+    ADDED_TOKENS,
+    CHAT_TEMPLATE,
+    SENTENCEPIECE,
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    read_json,
+    read_optional_json,
+    write_json,
+)
+from torchtrain.pretrained.from_sentencepiece import tokenizer_json
+
+# How `ChatFormat` lays out turns for a tokenizer with no template of its own.
+_PLAIN_TEMPLATE = (
+    "{% set headings = " + json.dumps(HEADINGS) + " %}{{ bos_token or '' }}{% for message in messages %}"
+    "{{ headings[message.role] + message.content + ((eos_token or '') if message.role == 'assistant' else '\\n\\n') }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ headings.assistant }}{% endif %}"
+)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Raises UserError for a tokenizer that we would read without the tokens that mark its turns."""
+    if (folder / TOKENIZER).exists():
+        return True
+    if not (folder / SENTENCEPIECE).exists():
+        return False
+    if added := read_optional_json(folder / ADDED_TOKENS):
+        tokenizer = load_tokenizer(folder)
+        uses = " ".join(tokenizer.config.get(key) or "" for key in ("bos_token", "eos_token", "chat_template"))
+        if lost := [name for name in added if name in uses and name not in tokenizer.specials]:
+            raise UserError(
+                f"{folder / ADDED_TOKENS} adds {', '.join(lost)} to {SENTENCEPIECE}, but added tokens are read only "
+                f"from a {TOKENIZER}. Write one: load the tokenizer with AutoTokenizer, and call save_pretrained."
+            )
+    return True
+
+
+def opening_ids(tokenizer: Tokenizer, folder: Path) -> list[int]:
+    """What AutoTokenizer puts before a text, for the tokenizer in `folder`."""
+    if (folder / TOKENIZER).exists():
+        return _opening_of(read_json(folder / TOKENIZER).get("post_processor"))
+    adds_bos = read_optional_json(folder / TOKENIZER_CONFIG).get("add_bos_token", True)
+    return [tokenizer.bos_id] if adds_bos and tokenizer.bos_id is not None else []
+
+
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int, *, add_template: bool) -> None:
+    tokenizer.save(folder)
+    for path in (folder / TOKENIZER, folder / CHAT_TEMPLATE):
+        if path.exists():  # transformers stumbles on a byte-order mark
+            path.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    if not (folder / TOKENIZER).exists():
+        adds_bos = bool(opening_ids(tokenizer, folder))
+        content = tokenizer_json(tokenizer, (folder / SENTENCEPIECE).read_bytes(), adds_bos=adds_bos)
+        write_json(folder / TOKENIZER, content)
+    settings = _settings(tokenizer, folder) | {"model_max_length": context_length}
+    if add_template and not tokenizer.chat_template:
+        settings["chat_template"] = _PLAIN_TEMPLATE
+    write_json(folder / TOKENIZER_CONFIG, settings)
+    (folder / SPECIAL_TOKENS).unlink(missing_ok=True)  # it would override those settings
+
+
+def _settings(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
+    """Names and templates. A source's other keys make transformers rebuild tokenizer.json, each version in its way."""
+    given = read_optional_json(folder / SPECIAL_TOKENS) | read_optional_json(folder / TOKENIZER_CONFIG)
+    content = read_json(folder / TOKENIZER)
+    # transformers would give an unknown name a new id, which the model may have no row for.
+    known = {*dict(content["model"]["vocab"]), *(token["content"] for token in content.get("added_tokens", []))}
+    names = {token: name for name, token in tokenizer.specials.items()}
+    listed = given.get("additional_special_tokens") or given.get("extra_special_tokens") or []
+    return {
+        **{key: given[key] for key in ("chat_template", "padding_side", "truncation_side") if key in given},
+        **{key: name for key, name in tokenizer.config.items() if key.endswith("_token") and name in known},
+        "bos_token": None if tokenizer.bos_id is None else names[tokenizer.bos_id],
+        "eos_token": None if tokenizer.eos_id is None else names[tokenizer.eos_id],
+        # transformers 4's key, since it fails on a list under 5's.
+        "additional_special_tokens": [name for name in tokenizer.specials if name in listed],
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],  # transformers 4 adds one that Llama refuses
+        "clean_up_tokenization_spaces": False,
+    }
+
+
+def _opening_of(processor: Any) -> list[int]:
+    match processor:
+        case {"type": "Sequence", "processors": steps}:
+            return [token for step in reversed(steps) for token in _opening_of(step)]
+        case {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": name}}, *_]}:
+            return processor["special_tokens"][name]["ids"]
+        case {"cls": [_, token]}:  # BERT's and RoBERTa's
+            return [token]
+    return []

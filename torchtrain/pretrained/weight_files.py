@@ -1,0 +1,152 @@
+"""A folder's safetensors files, under our parameters' names. RoPE's layout is the same, so no row moves."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from torchtrain.config.flavors import LlamaConfig
+from torchtrain.errors import UserError
+from torchtrain.models import Llama
+from torchtrain.models.initialisation import Region
+from torchtrain.pretrained.folder import CONFIG, INDEX, WEIGHTS, read_json, write_json
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OUTSIDE_BLOCKS = {"tok_embeddings.weight": _EMBEDDING, "norm.weight": "model.norm.weight", "output.weight": _HEAD}
+_IN_BLOCKS = {
+    "attention_norm.weight": "input_layernorm.weight",
+    "attention.wq.weight": "self_attn.q_proj.weight",
+    "attention.wk.weight": "self_attn.k_proj.weight",
+    "attention.wv.weight": "self_attn.v_proj.weight",
+    "attention.wo.weight": "self_attn.o_proj.weight",
+    "ffn_norm.weight": "post_attention_layernorm.weight",
+    "feed_forward.w1.weight": "mlp.gate_proj.weight",
+    "feed_forward.w2.weight": "mlp.down_proj.weight",
+    "feed_forward.w3.weight": "mlp.up_proj.weight",
+}
+
+
+class Weights:
+    """A model's files, whose headers have been checked against its shape."""
+
+    def __init__(self, folder: Path, shape: LlamaConfig) -> None:
+        self.folder, self.tied = folder, shape.tie_embeddings
+        self.files: dict[str, Path] = {}
+        wanted = {_their_name(name): list(size) for name, size in _sizes(shape).items()}
+        allowed = wanted | {_HEAD: wanted[_EMBEDDING]}  # a tied matrix may be stored under either name, or both
+        for path in (folder / name for name in weight_files(folder)):
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 (not a dictionary)
+                    if name.endswith("rotary_emb.inv_freq"):  # older versions stored this; all now compute it
+                        continue
+                    self.files[name] = path
+                    if name in allowed:
+                        _check(path, name, file.get_slice(name), allowed[name])
+        present = self.files.keys() | ({_EMBEDDING} if self.tied and _HEAD in self.files else set())
+        if faults := _listed("lacks", wanted.keys() - present) + _listed("also has", present - allowed.keys()):
+            raise UserError(
+                f"{folder} {', and '.join(faults)}, so it is not the Llama that its {CONFIG} describes. "
+                "Copy the model again, or use a plain, unquantised Llama model."
+            )
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        """One region of one of our parameters. The file is mapped, so no more than that is read."""
+        stored = [_their_name(name)]
+        if self.tied and stored == [_EMBEDDING]:
+            stored = [either for either in (_EMBEDDING, _HEAD) if either in self.files]
+        copies = []
+        for each in stored:
+            with _opened(self.files[each]) as file:
+                copies.append(file.get_slice(each)[region or slice(None)])
+        if len(copies) > 1 and not torch.equal(*copies):
+            raise UserError(
+                f"{self.folder / CONFIG} has tie_word_embeddings = true, but {_HEAD} differs from {_EMBEDDING}. "
+                "Set it to false."
+            )
+        return copies[0]
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The single file if it is there, as transformers chooses; else those that the index names."""
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    places = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise UserError(f"{folder / INDEX} has no weight_map of file names. Copy the model again.")
+    return sorted(set(places.values()))
+
+
+def no_safetensors(place: object) -> UserError:
+    return UserError(
+        f"{place} has no {WEIGHTS} or {INDEX}. Pickled (.bin, .pth) and GGUF weights are not read: "
+        "load those with transformers, and write a folder with save_pretrained."
+    )
+
+
+def write_weights(
+    folder: Path, shape: LlamaConfig, fill: Callable[[dict[str, Tensor]], None], dtype: torch.dtype, shard_bytes: int
+) -> None:
+    """One shard at a time is made, filled by `fill` under our names, written and dropped."""
+    sizes = _sizes(shape)
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size.numel() * dtype.itemsize > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= size.numel() * dtype.itemsize
+    places: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS)
+        tensors = {name: torch.empty(sizes[name], dtype=dtype) for name in names}
+        fill(tensors)
+        if bad := next((name for name in names if not all(map(torch.isfinite, tensors[name].aminmax()))), None):
+            raise UserError(f"{bad} is not finite as {dtype}. Use another --dtype, or an earlier checkpoint.")
+        save_file({_their_name(name): tensors.pop(name) for name in names}, path, metadata={"format": "pt"})
+        shutil.copymode(folder / CONFIG, path)  # safetensors ignores the umask, and lets only the owner read
+        places |= dict.fromkeys(map(_their_name, names), path.name)
+    if len(shards) > 1:
+        total = shape.n_parameters * dtype.itemsize
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _sizes(shape: LlamaConfig) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: parameter.shape for name, parameter in Llama(shape).named_parameters()}
+
+
+def _their_name(name: str) -> str:
+    if name in _OUTSIDE_BLOCKS:
+        return _OUTSIDE_BLOCKS[name]
+    _, layer, rest = name.split(".", 2)
+    return f"model.layers.{layer}.{_IN_BLOCKS[rest]}"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    if path.name == WEIGHTS and not path.exists():
+        raise no_safetensors(path.parent)
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read {path}: {error}. Copy it again; in a git clone, run git lfs pull.") from None
+
+
+def _check(path: Path, name: str, header: Any, size: list[int]) -> None:
+    if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+        raise UserError(f"{path}: {name} is quantised, as {header.get_dtype()}. Use the model's unquantised release.")
+    if header.get_shape() != size:
+        raise UserError(f"{path}: {name} has shape {header.get_shape()}, but {CONFIG} makes it {size}. Mend that.")
+
+
+def _listed(verb: str, names: set[str]) -> list[str]:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return [f"{verb} {', '.join(sorted(names)[:3])}{more}"] if names else []

@@ -1,0 +1,1 @@
+"""From a config to a trained model: start-up, the loop, one step, validation."""
