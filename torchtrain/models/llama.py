@@ -127,6 +127,12 @@ class Llama(nn.Module):
         with torch.device("cpu"):
             fill_parameters(self, partial(initial_values, self.config, seed))
 
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward. The input embedding is a look-up, and a tied matrix counts once, as the head."""
+        look_up = 0 if self.config.tie_embeddings else self.tok_embeddings.weight.numel()
+        attention = sum(block.attention.wq.out_features for block in self.layers) * seq_len
+        return 6 * (sum(p.numel() for p in self.parameters()) - look_up) + 12 * attention
+
     def forward(
         self,
         tokens: Tensor,
