@@ -71,7 +71,8 @@ fi
 job=$(show_job) || job=""
 [[ $job =~ PreemptTime=[0-9] ]] && preempted=1 || preempted=""
 if [[ $job == *JobState=RUNNING* && -n $warned$preempted ]]; then
-    if [[ $(sed -n '/^\[checkpoint\]/,/^$/p' <<<"$resolved") != *"enable = true"* ]]; then
+    saves='import sys, tomllib; sys.exit(not tomllib.load(sys.stdin.buffer)["checkpoint"]["enable"])'
+    if ! "$PYTHON" -P -c "$saves" <<<"$resolved"; then
         echo "Not requeued: with checkpoint.enable = false it would start again from step 1."
     elif [[ -z $preempted ]] && ((status != 0 && ${SLURM_RESTART_COUNT:-0} >= 3)); then
         echo "Not requeued: it was stopped before it could save. Is --time too short for it to start?"

@@ -2,15 +2,7 @@
 
 import sys
 
-from torchtrain.cli import main
-from torchtrain.runtime.malloc import restart_without_thread_cache
-
-
-def run() -> int:
-    if sys.argv[1:2] == ["train"]:
-        restart_without_thread_cache()
-    return main()
-
+from torchtrain.cli import main as run
 
 if __name__ == "__main__":
     sys.exit(run())

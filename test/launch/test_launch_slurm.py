@@ -8,7 +8,8 @@ from support.launchers import assert_curve_of_one_process, endless, until
 from support.runs import ROOT, as_file, curve, small
 from support.slurm import BatchJob, slurm_cluster
 
-from torchtrain.launch.slurm import _address_of, ranks_on_node
+from torchtrain.launch.local import ranks_on_node
+from torchtrain.launch.slurm import _address_of, _requested_ranks
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +167,7 @@ def test_a_mistake_in_the_config_is_told_once(cluster, tmp_path):
 def test_ranks_on_each_of_three_nodes_with_tp_2(environment, dp, expected, monkeypatch, tmp_path):
     monkeypatch.setattr("os.environ", environment)
     config = small(tmp_path / "run", parallelism__data_parallel_degree=dp, parallelism__tensor_parallel_degree=2)
-    assert ranks_on_node(config, n_nodes=3) == expected
+    assert ranks_on_node(config, 3, _requested_ranks()) == expected
 
 
 def test_a_nodes_name_serves_where_the_site_keeps_nodes_private(monkeypatch, tmp_path):

@@ -4,7 +4,6 @@ A mounted bucket renames a folder file by file, if at all. There `step-N` is wri
 has its manifest, which is the last file to come and the first to go.
 """
 
-import itertools
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ import psutil
 
 from torchtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER
 from torchtrain.errors import TorchtrainError
+from torchtrain.files import flush, replace_text, unused_path  # noqa: F401
 
 
 class Store:
@@ -94,29 +94,3 @@ def on_bucket(path: Path) -> bool:
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     kind = next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), "")
     return kind.partition(".")[0] == "fuse"
-
-
-def unused_path(path: Path) -> Path:
-    """`path`, or the first numbered variant of it that does not exist."""
-    variants = (path.with_stem(f"{path.stem}-{n}") for n in itertools.count(2))
-    return next(variant for variant in itertools.chain([path], variants) if not variant.exists())
-
-
-def flush(path: Path) -> None:
-    """Put a file's content, or a folder's names, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some network file systems cannot flush a folder, and need not
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def replace_text(path: Path, text: str) -> None:
-    """Write a file so that a kill leaves the old content or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)

@@ -8,7 +8,6 @@ import hashlib
 import json
 import logging
 import os
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchtrain.errors import UserError
+from torchtrain.files import replace_text
 
 logger = logging.getLogger(__name__)
 
@@ -63,19 +63,6 @@ def key_of(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def publish(path: Path, *contents: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def recall(path: Path) -> Any:
     """The JSON value at `path`. None if the file is missing or damaged, so that it is made again."""
     try:
@@ -113,5 +100,5 @@ def remembered(path: Path, compute: Callable[[], Any]) -> Any:
         with claim(path, wait=True):
             if (value := recall(path)) is None:
                 value = compute()
-                publish(path, json.dumps(value).encode())
+                replace_text(path, json.dumps(value))
     return value

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from torchtrain.datasets.cache import Cache, key_of, publish, recall, remembered
+from torchtrain.datasets.cache import Cache, key_of, recall, remembered
 from torchtrain.datasets.files.names import format_of, is_beside_data
 from torchtrain.datasets.files.splits import converted_subsets, files_of_split, matching
 from torchtrain.errors import UserError, import_extra
+from torchtrain.files import replace_text
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ def _listing(name: str, key: str, cache: Cache) -> tuple[str, str, list[str]]:
         if known is None or known["commit"] != info.sha:
             files = remembered(latest.with_suffix(f".{info.sha}.json"), lambda: choose(info))
             known = {"commit": info.sha, "files": files}
-            publish(latest, json.dumps(known).encode())
+            replace_text(latest, json.dumps(known))
     return repo, known["commit"], known["files"]
 
 

@@ -11,7 +11,7 @@ BAR_AFTER_SECONDS = 1.0
 LOG_EVERY_SECONDS = 15.0
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, title: str, total: int, rank: int) -> None:
         self._title, self._total = title, max(total, 1)
         self._finished = self._done = 0.0

@@ -1,8 +1,10 @@
 """torchrun on this machine, with signals passed on to the ranks and one line about a rank that was killed."""
 
 import logging
+import math
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,27 +14,44 @@ import psutil
 
 from torchtrain.config import JobConfig
 from torchtrain.errors import UserError
-from torchtrain.launch.signals import killed_message, signals_to_pass_on
-from torchtrain.runtime.background import in_background
 from torchtrain.runtime.environment import log_ranks
+from torchtrain.runtime.malloc import malloc_variables
 from torchtrain.runtime.network import allow_many_sockets
+from torchtrain.runtime.program import killed_message, signals_to_pass_on
+from torchtrain.threads import in_background
+
+
+def ranks_on_node(config: JobConfig, n_nodes: int, requested: int | None, fewest: int = 1) -> int:
+    """`requested`; else a node's share of a mesh that the config fixes; else its GPUs; else the fewest that fit."""
+    degrees = config.parallelism
+    dp, tp = degrees.data_parallel_degree, degrees.tensor_parallel_degree
+    count = requested or (math.ceil(dp * tp / n_nodes) if dp != -1 else None)
+    if count != 1:  # a lone rank checks its own device, and need not wait for torch to be imported twice
+        import torch
+
+        from torchtrain.runtime.device import device_type
+
+        if device_type(config.job.device, count or 1) == "cuda":
+            return count or torch.cuda.device_count()
+    return count or max(fewest, tp * math.lcm(n_nodes, degrees.data_parallel_replicate_degree) // n_nodes)
 
 
 def count_processes(config: JobConfig, requested: int | None) -> int:
-    """`requested`; else dp x tp where the config fixes both; else the GPUs; else the fewest that fit, from two."""
-    import torch
-
-    from torchtrain.runtime.device import device_type
-
-    dp, tp = config.parallelism.data_parallel_degree, config.parallelism.tensor_parallel_degree
-    count = requested or (dp * tp if dp != -1 else None)
-    if device_type(config.job.device, count or 1) == "cuda":
-        count = count or torch.cuda.device_count()
-    count = count or max(2, tp * config.parallelism.data_parallel_replicate_degree)
+    """The ranks of a job on this machine alone, checked before any is started."""
+    count = ranks_on_node(config, 1, requested, fewest=2)
     config.parallelism.dp_size(count)
     if missing := [rank for rank in log_ranks() if not 0 <= rank < count]:
         raise UserError(f"LOG_RANK names rank {missing[0]}, but the ranks are 0 to {count - 1}.")
     return count
+
+
+def launch_alone(command: Sequence[str]) -> int:
+    """As `launch_local` for one rank of our own, which needs no rendezvous, and so not torchrun's seconds to start."""
+    variables = os.environ | malloc_variables() | {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "alone"}
+    for number in signals_to_pass_on():
+        signal.signal(number, _pass_on)
+    code = subprocess.call([sys.executable, *command], env=variables, start_new_session=True)
+    return code and _status({0: code})
 
 
 def launch_local(command: Sequence[str], n_processes: int) -> int:
@@ -45,15 +64,12 @@ def launch_local(command: Sequence[str], n_processes: int) -> int:
 def torchrun(options: Sequence[str], command: Sequence[str]) -> int:
     """Run torchrun in this process, so that a stop signal lets the ranks take as long as they need to save."""
     from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing import PContext
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     allow_many_sockets()
+    os.environ.update(malloc_variables())
     if "OMP_NUM_THREADS" in os.environ:
         os.environ["TORCHTRAIN_KEEP_THREADS"] = "1"  # the user's own choice, not torchrun's
-    # When a rank has failed the others cannot save, and torchrun would give a frozen one 30 s to end. No option
-    # reaches this wait.
-    PContext.close.__defaults__ = (None, 3)
     for name in ("torch.distributed.elastic", "torch.distributed.run"):
         logging.getLogger(name).setLevel(logging.CRITICAL)  # the ranks say what went wrong
     module = ["--module"] if command[0] == "-m" else []

@@ -1,14 +1,13 @@
 """One node of a Slurm job: `srun --ntasks-per-node=1 python -m torchtrain.launch.slurm SCRIPT [CONFIG] [flags]`."""
 
-import math
 import os
 import re
 import subprocess
 import sys
 
-from torchtrain.config import JobConfig, load_config
+from torchtrain.config import load_config
 from torchtrain.errors import UserError
-from torchtrain.launch.local import torchrun
+from torchtrain.launch.local import ranks_on_node, torchrun
 from torchtrain.runtime.network import address_towards
 from torchtrain.runtime.program import program
 
@@ -27,7 +26,7 @@ def main(script: str, *arguments: str) -> int:
     options = {
         "nnodes": len(nodes),
         "node-rank": node_rank,
-        "nproc-per-node": ranks_on_node(load_config(list(arguments)), len(nodes)),
+        "nproc-per-node": ranks_on_node(load_config(list(arguments)), len(nodes), _requested_ranks()),
         "master-addr": first,
         "master-port": port,
         "rdzv-id": os.environ["SLURM_JOB_ID"],
@@ -35,21 +34,14 @@ def main(script: str, *arguments: str) -> int:
     return torchrun([f"--{name}={value}" for name, value in options.items()], [script, *arguments])
 
 
-def ranks_on_node(config: JobConfig, n_nodes: int) -> int:
-    """NGPU; else the GPUs that Slurm gave or that are visible; else, on the CPU, a node's share of the mesh."""
+def _requested_ranks() -> int | None:
+    """NGPU, else the GPUs that Slurm gave this node."""
     for name in ("NGPU", "SLURM_GPUS_ON_NODE"):
         if (text := os.environ.get(name)) and text != "0":
             if not text.isdecimal():
                 raise UserError(f"{name}={text} should be a whole number, at least 1.")
             return int(text)
-    import torch
-
-    if config.job.device != "cpu" and torch.cuda.device_count():
-        return torch.cuda.device_count()
-    dp, tp = config.parallelism.data_parallel_degree, config.parallelism.tensor_parallel_degree
-    if dp == -1:  # the fewest that give each replica as many
-        return tp * math.lcm(n_nodes, config.parallelism.data_parallel_replicate_degree) // n_nodes
-    return math.ceil(dp * tp / n_nodes)
+    return None
 
 
 def _address_of(node: str) -> str:

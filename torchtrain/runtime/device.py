@@ -10,7 +10,6 @@ import torch
 from torchtrain.config.schema import Precision
 from torchtrain.errors import UserError
 from torchtrain.runtime.environment import Ranks, has_gpu_files
-from torchtrain.runtime.malloc import keep_freed_memory
 
 _MEND = 'Install a torch that is built for the CUDA version that nvidia-smi shows, or set job.device = "cpu".'
 
@@ -43,7 +42,6 @@ def set_up_device(requested: str, ranks: Ranks) -> torch.device:
     if ranks.local_size > 1 and (threads is None or (threads == "1" and "TORCHTRAIN_KEEP_THREADS" not in os.environ)):
         torch.set_num_threads(max(1, usable_cores() // ranks.local_size))
     if kind == "cpu":
-        keep_freed_memory()
         return torch.device("cpu")
     try:
         torch.cuda.set_device(ranks.local_rank)

@@ -3,27 +3,43 @@
 import ctypes
 import os
 import platform
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torchtrain.runtime.environment import has_gpu_files
 
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
+_TRAINING = {_M_MXFAST: 0, _M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
+# glibc's defaults. Once set, its two thresholds no longer adapt, so they get the values that they would grow to.
+_USUAL = {_M_MXFAST: 128, _M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 65536}
 
-def keep_freed_memory() -> None:
+
+@contextmanager
+def keep_freed_memory(device_type: str) -> Iterator[None]:
     """glibc hands large blocks back to the system when they are freed, and each step would fault them in again."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        m_mxfast, m_trim_threshold, m_mmap_max = 1, -1, -4
-        mallopt(m_mxfast, 0)  # for the reason below
-        mallopt(m_trim_threshold, -1)
-        mallopt(m_mmap_max, 0)
+    if device_type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for setting in _TRAINING.items():
+        libc.mallopt(*setting)
+    try:
+        yield
+    finally:
+        for setting in _USUAL.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)
 
 
-def restart_without_thread_cache() -> None:
-    """Replace this program with itself, so call it first. Setting GLIBC_TUNABLES yourself turns this off.
+def malloc_variables() -> dict[str, str]:
+    """What a launcher adds to the environment of a CPU rank, unless the user has set it.
 
     Aligning a tensor leaves a few spare bytes beside it. While malloc caches those, the freed tensor's place is too
     small for the next of its size, and the heap grows by a quarter. Only a new process can do without the cache.
     """
-    debugged = sys.gettrace() or sys.getprofile() or "pdb" in sys.modules
-    if "GLIBC_TUNABLES" not in os.environ and platform.libc_ver()[0] == "glibc" and not (has_gpu_files() or debugged):
-        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    applies = "GLIBC_TUNABLES" not in os.environ and platform.libc_ver()[0] == "glibc" and not has_gpu_files()
+    return {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"} if applies else {}
+
+
+def restart_without_thread_cache() -> None:
+    """Does nothing, since the launchers set `malloc_variables`. Copies of version 0.1's train.py call it."""

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.runtime.environment import Ranks
 from torchtrain.runtime.network import allow_many_sockets, choose_gloo_interface
+from torchtrain.runtime.program import wanted_traceback
 
 T = TypeVar("T")
 
@@ -68,13 +69,14 @@ class Peers:
 
         `patient` lifts the timeout, for work that may take one rank hours longer than another.
         """
-        failure: TorchtrainError | None = None
+        failure: Exception | None = None
         try:
             yield
-        except TorchtrainError as error:
-            failure = error
-        except OSError as error:
-            failure = TorchtrainError(f"rank {self.rank} cannot {task}: {error}")
+        except (TorchtrainError, OSError) as error:
+            is_explained = isinstance(error, TorchtrainError)
+            failure = error if is_explained else TorchtrainError(f"rank {self.rank} cannot {task}: {error}")
+            if origin := wanted_traceback(error):  # a traceback does not travel to other ranks, but a note does
+                failure.add_note(f"It began on rank {self.rank}:\n{origin}")
         if patient:
             self.group.set_timeout(_PATIENCE)
         (failed,) = self.any(failure is not None)

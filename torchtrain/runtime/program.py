@@ -48,22 +48,47 @@ def program() -> Iterator[None]:
         if ranks.local_rank > 0:
             # The first rank most likely has the same to say, and the launcher ends this one once it has.
             time.sleep(_SECONDS_FOR_FIRST_RANK)
-        _leave(f"error: {error}", error.exit_status, ranks)
-    except KeyboardInterrupt:
-        _leave("interrupted" if ranks.local_rank == 0 else "", 128 + signal.SIGINT, ranks)
+        _leave(f"{wanted_traceback(error)}error: {error}", error.exit_status, ranks)
+    except KeyboardInterrupt as error:
+        _leave(f"{wanted_traceback(error)}interrupted" if ranks.local_rank == 0 else "", 128 + signal.SIGINT, ranks)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
+        opening = f"{wanted_traceback(error)}error: rank {ranks.rank}"
         if _is_out_of_memory(error):
-            _leave(f"error: rank {ranks.rank} ran out of memory: {reason}\n{MEMORY_HINT}", 1, ranks)
+            _leave(f"{opening} ran out of memory: {reason}\n{MEMORY_HINT}", 1, ranks)
         if ranks.size == 1:
             raise
         if _is_lost_peer(error):
-            message = f"error: rank {ranks.rank} lost a rank that died, or froze for job.timeout_seconds: {reason}"
-            _leave(message, 1, ranks)
+            _leave(f"{opening} lost a rank that died, or froze for job.timeout_seconds: {reason}", 1, ranks)
         _leave(f"rank {ranks.rank} crashed:\n{traceback.format_exc()}", 1, ranks)
     if ranks.size > 1:
         for number in STOP_SIGNALS:  # the work is done and saved, and a late signal should not make it look failed
             signal.signal(number, signal.SIG_IGN)
+
+
+def wanted_traceback(error: BaseException) -> str:
+    """With TORCHTRAIN_TRACEBACK=1, where an explained error came from, and the causes that `from None` hides."""
+    if os.environ.get("TORCHTRAIN_TRACEBACK", "") in ("", "0"):
+        return ""
+    link: BaseException | None = error
+    while link is not None:
+        link.__suppress_context__, link = False, link.__context__
+    return "".join(traceback.format_exception(error))
+
+
+def signals_to_pass_on() -> list[signal.Signals]:
+    """The stop signals, and a hang-up unless that is ignored, as under nohup."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [*STOP_SIGNALS, *hang_up]
+
+
+def killed_message(rank: int, number: int) -> str:
+    """For a rank that a signal killed, and that so could not say why it ended."""
+    name = {known.value: known.name for known in signal.Signals}.get(number, f"signal {number}")
+    message = f"error: rank {rank} was killed by {name}."
+    if number == signal.SIGKILL:
+        message += f" If nobody sent that, the machine ran out of memory.\n{MEMORY_HINT}"
+    return message
 
 
 def _is_out_of_memory(error: Exception) -> bool:

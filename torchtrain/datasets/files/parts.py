@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchtrain.datasets.cache import Cache, key_of, remembered
 from torchtrain.datasets.files.sources import DataFile, Source
-from torchtrain.datasets.progress_bar import Progress
+from torchtrain.datasets.progress_bar import ProgressBar
 from torchtrain.errors import UserError
 
 PART_BYTES = 256 << 20
@@ -33,7 +33,7 @@ def find_parts(source: Source, cache: Cache) -> list[Part]:
         is_fresh = any(abs(time.time_ns() - file.changed_ns) < _CLOCK_TICK_NS for file in files)
         return Part(files, digest() if is_fresh else remembered(cache.root / "files" / f"{key_of(files)}.json", digest))
 
-    with Progress(f"Checking {source.name}", sum(file.size for file in source.files), cache.rank) as progress:
+    with ProgressBar(f"Checking {source.name}", sum(file.size for file in source.files), cache.rank) as progress:
         return cache.map(identify, list(_groups(source)))
 
 
@@ -55,7 +55,7 @@ def _groups(source: Source) -> Iterator[list[DataFile]]:
     yield group
 
 
-def _digest(files: list[DataFile], progress: Progress) -> str:
+def _digest(files: list[DataFile], progress: ProgressBar) -> str:
     digests = []
     for file in files:
         digest = hashlib.sha256()

@@ -15,8 +15,16 @@ if TYPE_CHECKING:
 
 Turns = Sequence[Mapping[str, str]]
 
-# The format for a tokenizer that has no template.
+# The layout for a tokenizer that has no template: each turn follows its heading. A response ends with EOS, and any
+# other turn with TURN_END. An export carries it as PLAIN_TEMPLATE, while training needs no jinja for it.
 HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n", "tool": "### Tool:\n"}
+TURN_END = "\n\n"
+PLAIN_TEMPLATE = (
+    "{% set headings = " + json.dumps(HEADINGS) + " %}{{ bos_token or '' }}{% for message in messages %}"
+    "{{ headings[message.role] + message.content + ((eos_token or '') if message.role == 'assistant' else "
+    + repr(TURN_END)
+    + ") }}{% endfor %}{% if add_generation_prompt %}{{ headings.assistant }}{% endif %}"
+)
 
 # Lone surrogates, which no record that reaches this module holds. Two mark the responses on their way through the
 # template; the third breaks up a special token's name in a record, so that only the template's own are found.
@@ -73,7 +81,7 @@ class ChatFormat:
 
     def _render(self, turns: Turns, prompt: bool) -> str:
         if self._template is None:
-            ends = dict.fromkeys(HEADINGS, "\n\n") | {"assistant": self._eos}
+            ends = dict.fromkeys(HEADINGS, TURN_END) | {"assistant": self._eos}
             body = "".join(HEADINGS[turn["role"]] + turn["content"] + ends[turn["role"]] for turn in turns)
             return self._bos + body + HEADINGS["assistant"] * prompt
         names = {key: name for key, name in self._tokenizer.config.items() if name is not None}

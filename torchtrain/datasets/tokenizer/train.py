@@ -10,14 +10,15 @@ from contextlib import closing
 
 import numpy as np
 
-from torchtrain.datasets.cache import Cache, claim, key_of, publish
+from torchtrain.datasets.cache import Cache, claim, key_of
 from torchtrain.datasets.files.sources import Source
 from torchtrain.datasets.readers.reader import Reader
 from torchtrain.datasets.segments import cut_text
 from torchtrain.datasets.tokenizer.base import Tokenizer
-from torchtrain.datasets.tokenizer.chat import HEADINGS
+from torchtrain.datasets.tokenizer.chat import HEADINGS, TURN_END
 from torchtrain.datasets.tokenizer.loader import load_tokenizer
 from torchtrain.errors import UserError
+from torchtrain.files import replace_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def trained_tokenizer(sources: Sequence[Source], contents: Sequence[str], vocab_
                 logger.info(
                     "Training a tokenizer of up to %d pieces on %.1f MB", vocab_size, sum(map(len, sample)) / 1e6
                 )
-                publish(path, _train(sample, vocab_size))
+                replace_bytes(path, _train(sample, vocab_size))
     return load_tokenizer(path)
 
 
@@ -59,7 +60,7 @@ def _sample(source: Source, budget: int) -> Iterator[str]:
         with closing(reader.records(file)) as records:
             for record in records:
                 turns = record.turns or ()
-                text = record.text + "\n\n".join(HEADINGS[turn["role"]] + turn["content"] for turn in turns)
+                text = record.text + TURN_END.join(HEADINGS[turn["role"]] + turn["content"] for turn in turns)
                 yield from cut_text(text[: left + 1])
                 if (left := left - len(text.encode())) < 0:
                     break

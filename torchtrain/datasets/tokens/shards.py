@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from torchtrain.datasets.cache import publish
+from torchtrain.files import replace_bytes
 
 _HEADER = struct.Struct("<4q32s")  # documents, switches, tokens, bytes a token, SHA-256 of the rest
 
@@ -75,7 +75,8 @@ class CachedShard:
 def write_shard(path: Path, tokens: np.ndarray, starts: np.ndarray, switches: np.ndarray) -> None:
     width = 2 if tokens.max(initial=0) < 2**16 else 4
     body = b"".join([starts.astype("<i8").data, switches.astype("<i8").data, tokens.astype(f"<u{width}").data])
-    publish(path, _HEADER.pack(len(starts), len(switches), len(tokens), width, hashlib.sha256(body).digest()), body)
+    header = _HEADER.pack(len(starts), len(switches), len(tokens), width, hashlib.sha256(body).digest())
+    replace_bytes(path, header, body)
 
 
 @lru_cache(maxsize=128)  # a map holds a file descriptor, and a large corpus has more shards than a process may open

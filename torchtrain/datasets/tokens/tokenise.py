@@ -7,7 +7,7 @@ how an interrupted build goes on.
 
 import json
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -16,15 +16,17 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtrain.datasets.cache import Cache, claim, key_of, publish, recall
+from torchtrain.datasets.cache import Cache, claim, key_of, recall
 from torchtrain.datasets.files.parts import Part, check_unchanged
 from torchtrain.datasets.files.sources import DataFile, Source
-from torchtrain.datasets.progress_bar import Progress
+from torchtrain.datasets.progress_bar import ProgressBar
 from torchtrain.datasets.readers.faults import BadRecord, Tally
 from torchtrain.datasets.readers.reader import Reader
 from torchtrain.datasets.segments import Segment, cut_text
 from torchtrain.datasets.tokenizer.base import Tokenizer
 from torchtrain.datasets.tokens.shards import CachedShard, write_shard
+from torchtrain.files import replace_text
+from torchtrain.threads import read_ahead
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache:
     missing = [i for i in cache.staggered(len(parts)) if i not in built]
     if total := sum(parts[i].size for i in missing):
         logger.info("Tokenising %s (%s MB) into %s", source.name, f"{total / 1e6:,.1f}", cache.root)
-    with Progress(f"Tokenising {source.name}", total, cache.rank) as progress:
+    with ProgressBar(f"Tokenising {source.name}", total, cache.rank) as progress:
         # First the parts that nobody has begun, then a hand with the others.
         for helping, i in product((False, True), missing):
             if i in built:
@@ -79,7 +81,8 @@ def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, repor
     """One pass over a part. It leaves a shard unmade only if the process that was making it failed."""
     paths: list[Path] = []
     before = 0
-    with closing(_read_ahead(_divide(part, reader, tokenizer))) as shard_texts:
+    # Parsing takes one core, so it runs while the tokenizer has the others.
+    with closing(read_ahead(_divide(part, reader, tokenizer))) as shard_texts:
         for text in shard_texts:
             paths.append(path := folder / f"{len(paths)}.shard")
             with claim(path, wait=False) as is_mine:
@@ -96,7 +99,7 @@ def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, repor
     for path in paths:
         with claim(path, wait=True):
             pass
-    publish(folder / "index.json", json.dumps({"shards": len(paths), "left_out": asdict(reader.tally)}).encode())
+    replace_text(folder / "index.json", json.dumps({"shards": len(paths), "left_out": asdict(reader.tally)}))
 
 
 def _divide(part: Part, reader: Reader, tokenizer: Tokenizer) -> Iterator[_ShardText]:
@@ -138,15 +141,6 @@ def _segments(file: DataFile, reader: Reader, tokenizer: Tokenizer) -> Iterator[
             continues = True
         owed = eos
     yield from owed
-
-
-def _read_ahead(shard_texts: Iterator[_ShardText]) -> Generator[_ShardText, None, None]:
-    """Parsing takes one core, so it runs while the tokenizer has the others."""
-    with ThreadPoolExecutor(1) as pool:
-        ahead = pool.submit(next, shard_texts, None)
-        while text := ahead.result():
-            ahead = pool.submit(next, shard_texts, None)
-            yield text
 
 
 def _encode(

@@ -13,8 +13,8 @@ from typing import Any
 
 from torchtrain.errors import TorchtrainError, UserError, import_extra
 from torchtrain.launch.monarch.options import parse_options
-from torchtrain.launch.signals import killed_message, signals_to_pass_on
 from torchtrain.runtime.network import address_towards
+from torchtrain.runtime.program import killed_message, signals_to_pass_on
 
 _SECONDS_TO_STOP = 5  # for the ranks that are left when one has failed
 _SECONDS_OF_SILENCE = 120  # after which remote ranks take the launcher for dead; Monarch needs up to 90 to miss a host
@@ -105,7 +105,7 @@ class _Job:
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1 if per_host > 1 else None),
             "TORCHTRAIN_KEEP_THREADS": 1 if "OMP_NUM_THREADS" in os.environ else None,
-            "LOG_RANK": os.environ.get("LOG_RANK"),
+            **{name: os.environ.get(name) for name in ("LOG_RANK", "TORCHTRAIN_TRACEBACK")},
         }
         return {name: str(value) for name, value in variables.items() if value is not None}
 

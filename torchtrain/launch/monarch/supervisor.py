@@ -14,6 +14,7 @@ from typing import IO, NamedTuple
 
 from monarch.actor import Actor, endpoint
 
+from torchtrain.runtime.malloc import malloc_variables
 from torchtrain.runtime.program import STOP_SIGNALS
 
 # It leads the rank's process group, and kills that group when its input closes: also if this actor is killed.
@@ -54,7 +55,8 @@ class Supervisor(Actor):
         if python:
             command = [os.environ.get("PYTHON_EXEC", sys.executable), "-u", *command]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("HYPERACTOR_")}
-        threading.Thread(target=self._run, args=(command, folder, inherited | variables), daemon=True).start()
+        environment = inherited | malloc_variables() | variables
+        threading.Thread(target=self._run, args=(command, folder, environment), daemon=True).start()
 
     @endpoint
     def report(self, signals: list[int]) -> News:

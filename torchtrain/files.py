@@ -1,0 +1,41 @@
+"""Writing files so that a kill, at any moment, leaves nothing half written under a real name."""
+
+import itertools
+import os
+import uuid
+from pathlib import Path
+
+
+def replace_bytes(path: Path, *contents: bytes) -> None:
+    """Write a file, and make its folder. Readers see the old content or the new, even if several processes write."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(contents)
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    replace_bytes(path, text.encode())
+
+
+def flush(path: Path) -> None:
+    """Put a file's content, or a folder's names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot flush a folder, and need not
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def unused_path(path: Path) -> Path:
+    """`path`, or the first numbered variant of it that does not exist."""
+    variants = (path.with_stem(f"{path.stem}-{n}") for n in itertools.count(2))
+    return next(variant for variant in itertools.chain([path], variants) if not variant.exists())
