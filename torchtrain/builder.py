@@ -1,6 +1,7 @@
 """From a config to a sharded model: meta device, shard, then memory. No rank ever holds the whole model."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,19 +10,19 @@ from torchtrain.config import JobConfig
 from torchtrain.config.schema import ModelSection
 from torchtrain.errors import UserError
 from torchtrain.models import Llama, LlamaConfig
+from torchtrain.models.initialisation import fill_shards, initial_values
 from torchtrain.parallelisms import parallelize_llama
 
-_SIZES = ("dim", "n_layers", "n_heads", "kv_heads", "hidden_dim", "vocab_size", "tie_embeddings")
+# What may change under existing weights. Any other field of the shape, also a new one, may not.
+_FREE = ("norm_eps", "rope_theta", "rope_scaling", "depth_init")
 
 
 def shape_of_source(config: ModelSection, source: LlamaConfig) -> LlamaConfig:
     """An existing model's shape, with the overrides that its weights allow, such as RoPE's."""
-    for size in _SIZES:
-        key = "n_kv_heads" if size == "kv_heads" else size
-        if (wanted := getattr(config, key)) not in (None, getattr(source, size)):
+    for key, value in (vars(source) | {"n_kv_heads": source.kv_heads}).items():
+        if key not in _FREE and (wanted := getattr(config, key)) not in (None, value):
             raise UserError(
-                f'model.{key} = {wanted}, but model.init_from = "{config.init_from}" has {getattr(source, size)}. '
-                f"Remove model.{key}."
+                f'model.{key} = {wanted}, but model.init_from = "{config.init_from}" has {value}. Remove model.{key}.'
             )
     return config.shape(source)
 
@@ -40,10 +41,20 @@ def fit_vocabulary(shape: LlamaConfig, config: ModelSection, n_pieces: int) -> L
     return shape
 
 
+def new_model(shape: LlamaConfig) -> Llama:
+    """The whole model, on the meta device. Every command starts from this, so what is added here reaches them all."""
+    return Llama.on_meta(shape)
+
+
+def allocate(model: Llama, device: torch.device | str) -> Llama:
+    """Memory for the weights. Buffers get their values now, since a checkpoint holds only the persistent ones."""
+    fill_shards(model.to_empty(device=device).named_buffers(), partial(initial_values, model, 0))
+    return model
+
+
 def build_model(shape: LlamaConfig, config: JobConfig, mesh: DeviceMesh, device: torch.device) -> Llama:
     """A sharded model whose weights are still to be initialised or loaded."""
-    with torch.device("meta"):
-        model = Llama(shape)
+    model = new_model(shape)
     parallelize_llama(
         model,
         mesh,
@@ -53,4 +64,4 @@ def build_model(shape: LlamaConfig, config: JobConfig, mesh: DeviceMesh, device:
         reshard_after_forward=config.parallelism.reshard_after_forward,
         replicate_degree=config.parallelism.data_parallel_replicate_degree,
     )
-    return model.to_empty(device=device)
+    return allocate(model, device)

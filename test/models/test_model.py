@@ -1,9 +1,11 @@
+import hashlib
 import math
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from torchtrain import load_config
 from torchtrain.models import FLAVORS, KVCache, Llama, LlamaConfig, RopeScaling, linear_cross_entropy, loss
@@ -91,6 +93,14 @@ def test_initial_deviations(depth_init, tied):
     assert all((p == 1).all() for p in model.parameters() if p.ndim == 1)
 
 
+@pytest.mark.parametrize(("tied", "digest"), [(False, "8c43d16d3ba1933e"), (True, "aed53f29917f8ed6")])
+def test_a_seed_gives_the_weights_of_the_first_release(tied, digest):
+    model = Llama(replace(SMALL, hidden_dim=1100, depth_init=not tied, tie_embeddings=tied))
+    model.init_weights(5)
+    content = b"".join(name.encode() + p.detach().numpy().tobytes() for name, p in model.named_parameters())
+    assert hashlib.sha256(content).hexdigest()[:16] == digest
+
+
 def test_no_two_rows_of_any_layers_or_seeds_start_alike():
     rows = []
     for seed in (0, 1):
@@ -102,10 +112,11 @@ def test_no_two_rows_of_any_layers_or_seeds_start_alike():
 
 @pytest.mark.parametrize("name", ["output.weight", "layers.1.attention.wo.weight"])
 def test_any_region_is_that_part_of_the_whole(name):
-    whole = initial_values(SMALL, 3, name, (slice(0, 200), slice(0, 2500)))
+    model = Llama.on_meta(SMALL)
+    whole = initial_values(model, 3, name, (slice(0, 200), slice(0, 2500)))
     assert not torch.equal(whole[:64, :1024], whole[:64, 1024:2048])
     for region in [(slice(63, 65), slice(1023, 1025)), (slice(130, 199), slice(5, 2100)), (slice(0, 1), slice(0, 1))]:
-        assert torch.equal(initial_values(SMALL, 3, name, region), whole[region])
+        assert torch.equal(initial_values(model, 3, name, region), whole[region])
 
 
 @pytest.fixture
@@ -126,6 +137,18 @@ def test_fused_loss_equals_cross_entropy_whatever_the_scale(problem, size, grad_
     torch.testing.assert_close(ours, plain)
     for a, b in zip(*(torch.autograd.grad(x * 0.3, (hidden, weight)) for x in (ours, plain)), strict=True):
         assert (a - b).norm() <= 1e-5 * b.norm()
+
+
+def test_the_fused_gradient_is_that_of_the_fused_loss(problem):
+    """Whatever the loss is: this fails for a term that was added anywhere but in `token_losses`."""
+    hidden, weight, targets = problem
+    inputs = hidden.double(), weight.double()
+    assert torch.autograd.gradcheck(lambda *x: linear_cross_entropy(*x, targets), inputs, fast_mode=True)
+
+
+def test_the_fused_loss_may_be_checkpointed(problem):
+    plain, recomputed = linear_cross_entropy(*problem), checkpoint(linear_cross_entropy, *problem, use_reentrant=False)
+    torch.testing.assert_close(*(torch.autograd.grad(x, problem[:2]) for x in (recomputed, plain)))
 
 
 def test_no_targets_give_zero_and_no_nan(problem):

@@ -1,7 +1,8 @@
-"""Three steps on a mesh, and the same steps of a plain model to compare them with."""
+"""Three steps on a mesh, and the same steps of a model written apart to compare them with."""
 
 import functools
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
+from support.reference import Reference
 from torchtrain.config.schema import OptimizerSection
 from torchtrain.datasets import MicroBatch
 from torchtrain.models import Llama, LlamaConfig, loss
@@ -52,11 +54,15 @@ def cut(case, step):
 
 @functools.cache
 def plain_run(case):
-    """One process, whole logits, torch's own cross-entropy, clipping and AdamW. Each document runs alone."""
     model = Llama(case.shape)
-    model.init_weights(SEED)
-    named = dict(model.named_parameters())
-    decayed = [name for name in named if "norm" not in name and "embeddings" not in name]
+    model.init_weights(SEED)  # only the numbers are taken, and digests of the first release pin those
+    return reference_run(case, dict(model.named_parameters()), Reference(case.shape))
+
+
+def reference_run(case, weights, reference):
+    """One process, whole logits, torch's own cross-entropy, clipping and AdamW. Each document runs alone."""
+    named = {name: x.detach().clone().requires_grad_() for name, x in weights.items()}
+    decayed = [name for name in named if named[name].ndim > 1 and "embeddings" not in name]
     groups = [
         {"params": [named[name] for name in decayed], "weight_decay": 0.1},
         {"params": [named[name] for name in named if name not in decayed], "weight_decay": 0.0},
@@ -65,12 +71,12 @@ def plain_run(case):
     run = {"weights": {name: p.detach().clone() for name, p in named.items()}, "losses": [], "norms": []}
     for step in range(STEPS):
         tokens, targets = global_batch(case, step)
-        logits = torch.cat([model(part) for part in tokens.tensor_split([cut(case, step)], 1) if part.numel()], 1)
-        mean = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        parts = [part for part in tokens.tensor_split([cut(case, step)], 1) if part.numel()]
+        mean = reference.loss(torch.cat([reference.logits(named, part) for part in parts], 1), targets)
         mean.backward()
         run.setdefault("gradients", {name: p.grad.clone() for name, p in named.items()})
         run["losses"].append(mean.item())
-        run["norms"].append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        run["norms"].append(torch.nn.utils.clip_grad_norm_(named.values(), 1.0).item())
         optimizer.step()
         optimizer.zero_grad()
     return run
@@ -81,9 +87,9 @@ def mesh_of(dp, tp, device):
     return ParallelDims(dp, tp, dist.get_world_size()).build_mesh(device)
 
 
-def build(case, mesh):
+def build(case, mesh, make=Llama):
     with torch.device("meta"):
-        model = Llama(case.shape)
+        model = make(case.shape)
     parallelize_llama(
         model,
         mesh,
@@ -115,12 +121,12 @@ def whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def sharded_run(case, dp, tp, device):
+@mock.patch.dict(loss.CHUNK_TOKENS, cpu=29, cuda=29)  # several chunks, the last one short
+def sharded_run(case, dp, tp, device, make=Llama):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    loss.CHUNK_TOKENS.update(cpu=29, cuda=29)  # several chunks, the last one short
     mesh = mesh_of(dp, tp, device)
-    model, optimizer = build(case, mesh)
+    model, optimizer = build(case, mesh, make)
     run = {"weights": {name: whole(p).detach().cpu().clone() for name, p in model.named_parameters()}}
     run |= {"losses": [], "norms": []}
 
@@ -141,7 +147,10 @@ def sharded_run(case, dp, tp, device):
 
 def check(ranks, case, dp, tp, device, bound=1e-5):
     runs = ranks(dp * tp, device)(sharded_run, case, dp, tp, device)
-    expected = plain_run(Case(case.shape, case.seq_len, case.batch, documents=case.documents))
+    return compare(runs, plain_run(Case(case.shape, case.seq_len, case.batch, documents=case.documents)), tp, bound)
+
+
+def compare(runs, expected, tp, bound=1e-5):
     for rank, run in enumerate(runs):
         torch.testing.assert_close(run["weights"], expected["weights"], rtol=0, atol=0)
         assert run["losses"] == pytest.approx(expected["losses"], abs=bound)

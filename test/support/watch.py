@@ -33,8 +33,8 @@ class Watch(TorchDispatchMode):
         return result
 
 
+@mock.patch.dict(loss.CHUNK_TOKENS, cpu=48)
 def watched_step(case, tp=2):
-    loss.CHUNK_TOKENS.update(cpu=48)
     mesh = mesh_of(4 // tp, tp, "cpu")
     model, optimizer = build(case, mesh)
     train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=1e-3)

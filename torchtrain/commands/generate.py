@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 import torch
 from torch import Tensor
 
+from torchtrain.builder import allocate, new_model
 from torchtrain.config.schema import Precision
 from torchtrain.datasets import Tokenizer
 from torchtrain.errors import UserError
@@ -75,9 +76,8 @@ def generate(
 
 def load_model(source: ModelSource, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Llama:
     """The whole model on one device, from a source that was opened with no peers."""
-    with torch.device("meta"):
-        model = Llama(source.shape).to(dtype).requires_grad_(False)
-    source.load_into(model.to_empty(device=device))
+    model = allocate(new_model(source.shape).to(dtype).requires_grad_(False), device).eval()
+    source.load_into(model)
     return model
 
 

@@ -1,7 +1,7 @@
 """The shape of a Llama model, and the named shapes. They live here so that a config is checked without torch."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -66,13 +66,15 @@ class LlamaConfig:
 
     @property
     def n_parameters(self) -> int:
-        block = self.dim * (2 * self.dim + 2 * self.kv_heads * self.head_dim + 3 * self.hidden_dim + 2)
-        return self.n_layers * block + self.dim + self.vocab_size * self.dim * (1 if self.tie_embeddings else 2)
+        return sum(p.numel() for p in self._on_meta().parameters())
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward. The input embedding is a look-up, and a tied matrix counts once, as the head."""
-        look_up = 0 if self.tie_embeddings else self.vocab_size * self.dim
-        return 6 * (self.n_parameters - look_up) + 12 * self.n_layers * self.dim * seq_len
+        return self._on_meta().flops_per_token(seq_len)
+
+    def _on_meta(self) -> Any:
+        from torchtrain.models import Llama  # only here, so that a config is checked without torch
+
+        return Llama.on_meta(self)
 
     def check_tensor_parallel_degree(self, tp: int) -> None:
         """Each tp rank needs whole heads. All other sizes may split unevenly."""

@@ -1,14 +1,15 @@
 """Weights as a function of (seed, name, position), so that any rank can fill any shard alone."""
 
 import hashlib
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchtrain.config.flavors import LlamaConfig
+from torchtrain.errors import UserError
+from torchtrain.torch_private import own_shard, shard_offsets
 
 Region = tuple[slice, ...]
 
@@ -16,35 +17,42 @@ Region = tuple[slice, ...]
 _TILE_ROWS, _TILE_COLUMNS = 64, 1024
 
 
+@dataclass(frozen=True)
+class Normal:
+    std: float
+    cut: float | None = None  # in standard deviations
+
+
 @torch.no_grad()
-def fill_parameters(model: nn.Module, source: Callable[[str, Region], Tensor]) -> None:
-    """Set the part of each parameter that this rank holds to `source(name, its region of the whole)`."""
-    for name, parameter in model.named_parameters():
-        local: Tensor = parameter
-        offsets = [0] * parameter.ndim
-        if hasattr(parameter, "__create_chunk_list__"):  # how a DTensor tells checkpoints where its shard lies
-            local, offsets = parameter.to_local(), parameter.__create_chunk_list__()[0].offsets  # type: ignore[attr-defined]
-        if local.numel():
-            local.copy_(source(name, tuple(slice(o, o + n) for o, n in zip(offsets, local.shape, strict=True))))
+def fill_shards(tensors: Iterable[tuple[str, Tensor]], source: Callable[[str, Region], Tensor]) -> None:
+    """Set the part of each tensor that this rank holds to `source(name, its region of the whole)`."""
+    for name, x in tensors:
+        if (local := own_shard(x)).numel():
+            region = tuple(slice(at, at + n) for at, n in zip(shard_offsets(x), local.shape, strict=True))
+            local.copy_(source(name, region))
 
 
-def initial_values(config: LlamaConfig, seed: int, name: str, region: Region) -> Tensor:
-    """One region of one parameter of a new Llama."""
-    *path, module, _ = name.split(".")
-    if module.endswith("norm"):
-        return torch.ones(region[0].stop - region[0].start)
-    if module == "output" or (module == "tok_embeddings" and config.tie_embeddings):
-        return _normal(seed, name, region, cut=3.0).mul_(config.dim**-0.5)
-    if module == "tok_embeddings":
-        return _normal(seed, name, region)
-    if module in ("wo", "w2", "w3"):
-        depth = int(path[1]) + 1 if config.depth_init else config.n_layers
-        return _normal(seed, name, region).mul_(0.02 / math.sqrt(2 * depth))
-    return _normal(seed, name, region).mul_(0.02)
+def initial_values(model: nn.Module, seed: int, name: str, region: Region) -> Tensor:
+    """One region of a parameter or buffer. Its module's `init` gives each of its tensors a `Normal` or a constant."""
+    path, _, own = name.rpartition(".")
+    module = model.get_submodule(path)
+    if (init := getattr(module, "init", {}).get(own)) is None:
+        raise UserError(
+            f'{name} has no initial value. Give its {type(module).__name__} an entry in `init`, such as {{"{own}": '
+            f'Normal(0.02)}} or {{"{own}": 0.0}}.'
+        )
+    if isinstance(init, Normal):
+        return _normal(seed, name, region, init.cut).mul_(init.std)
+    return torch.full([part.stop - part.start for part in region], init, device="cpu")
 
 
-def _normal(seed: int, name: str, region: Region, cut: float | None = None) -> Tensor:
-    """A region of an endless standard normal matrix."""
+def _normal(seed: int, name: str, region: Region, cut: float | None) -> Tensor:
+    """A region of an endless standard normal matrix, or of a row or a stack of them."""
+    if len(region) < 2:
+        return _normal(seed, name, (slice(0, 1), *region), cut)[0]
+    if len(region) > 2:
+        layers = range(region[0].start, region[0].stop)
+        return torch.stack([_normal(seed, f"{name}/{i}", region[1:], cut) for i in layers])
     rows, columns = region
     out = np.empty((rows.stop - rows.start, columns.stop - columns.start), dtype=np.float32)
     for top in range(rows.start - rows.start % _TILE_ROWS, rows.stop, _TILE_ROWS):

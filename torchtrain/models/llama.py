@@ -1,17 +1,19 @@
-"""The Llama model."""
+"""The Llama model. Every mesh runs these `forward`s, and each module says in `init` how its tensors start."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from torchtrain.config.flavors import LlamaConfig
+from torchtrain.errors import UserError
 from torchtrain.models.attention import Attend, DocumentAttention, KVCache, causal_attention
-from torchtrain.models.initialisation import fill_parameters, initial_values
+from torchtrain.models.initialisation import Normal, fill_shards, initial_values
 from torchtrain.models.loss import linear_cross_entropy
 from torchtrain.models.rope import rope_table, rotate
 
@@ -19,23 +21,37 @@ from torchtrain.models.rope import rope_table, rotate
 class Linear(nn.Linear):
     """Computes in its input's type, whatever the weights are kept in."""
 
+    def __init__(self, inputs: int, outputs: int, *, init: Normal, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.init = {"weight": init, "bias": 0.0}
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight.to(input.dtype))
+        return F.linear(input, self.weight.to(input.dtype), None if self.bias is None else self.bias.to(input.dtype))
+
+
+class Embedding(nn.Embedding):
+    def __init__(self, rows: int, dim: int, *, init: Normal) -> None:
+        super().__init__(rows, dim)
+        self.init = {"weight": init}
 
 
 class RMSNorm(nn.RMSNorm):
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__(dim, eps)
+        self.init = {"weight": 1.0}
+
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 class Attention(nn.Module):
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: LlamaConfig, residual: Normal) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.wq = Linear(config.dim, config.dim, bias=False)
-        self.wk = Linear(config.dim, config.kv_heads * config.head_dim, bias=False)
-        self.wv = Linear(config.dim, config.kv_heads * config.head_dim, bias=False)
-        self.wo = Linear(config.dim, config.dim, bias=False)
+        self.wq = Linear(config.dim, config.n_heads * config.head_dim, init=Normal(0.02))
+        self.wk = Linear(config.dim, config.kv_heads * config.head_dim, init=Normal(0.02))
+        self.wv = Linear(config.dim, config.kv_heads * config.head_dim, init=Normal(0.02))
+        self.wo = Linear(config.n_heads * config.head_dim, config.dim, init=residual)
 
     def forward(self, x: Tensor, *, rope: Tensor, attend: Attend) -> Tensor:
         # The head count is left to the shape, since a tp rank holds only some of the heads.
@@ -43,40 +59,32 @@ class Attention(nn.Module):
         return self.wo(attend(rotate(q, rope), rotate(k, rope), v).flatten(2))
 
 
-class _Gate(torch.autograd.Function):
-    """silu(gate) * up. Autograd would keep silu(gate) as well, which is among a block's largest activations."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return F.silu(gate) * up
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)
-
-
 class FeedForward(nn.Module):
     """SwiGLU, with Meta's names: w1 is the gate, w3 goes up and w2 down."""
 
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: LlamaConfig, residual: Normal) -> None:
         super().__init__()
-        self.w1 = Linear(config.dim, config.hidden_dim, bias=False)
-        self.w2 = Linear(config.hidden_dim, config.dim, bias=False)
-        self.w3 = Linear(config.dim, config.hidden_dim, bias=False)
+        self.w1 = Linear(config.dim, config.hidden_dim, init=Normal(0.02))
+        self.w2 = Linear(config.hidden_dim, config.dim, init=residual)
+        self.w3 = Linear(config.dim, config.hidden_dim, init=residual)
+
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.w2(_Gate.apply(self.w1(x), self.w3(x)))
+        # The activation is among a block's largest tensors, so backward recomputes it. A compiler does that unasked.
+        gated = self.gated if torch.compiler.is_compiling() else partial(checkpoint, self.gated, use_reentrant=False)
+        return self.w2(gated(self.w1(x), self.w3(x)))
 
 
 class Block(nn.Module):
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: LlamaConfig, index: int) -> None:
         super().__init__()
+        residual = Normal(0.02 / math.sqrt(2 * (index + 1 if config.depth_init else config.n_layers)))
         self.attention_norm = RMSNorm(config.dim, config.norm_eps)
-        self.attention = Attention(config)
+        self.attention = Attention(config, residual)
         self.ffn_norm = RMSNorm(config.dim, config.norm_eps)
-        self.feed_forward = FeedForward(config)
+        self.feed_forward = FeedForward(config, residual)
 
     def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
         x = x + self.attention(self.attention_norm(x), rope=rope, attend=attend)
@@ -89,6 +97,8 @@ class OutputHead(Linear):
     def forward(self, input: Tensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0) -> Tensor:
         if targets is None:
             return super().forward(input)
+        if self.bias is not None:
+            raise UserError("the fused loss would leave out output.bias. In OutputHead, take the loss of the logits.")
         return linear_cross_entropy(input, self.weight.to(input.dtype), targets, grad_scale=grad_scale)
 
 
@@ -103,14 +113,21 @@ class Llama(nn.Module):
         self.config = config
         self.compute_dtype: torch.dtype | None = None  # of the activations; None is the weights' type
         device = torch.get_default_device()
+        head = Normal(config.dim**-0.5, cut=3.0)
+        embedding = head if config.tie_embeddings else Normal(1.0)
         with torch.device("meta"):  # skips torch's own initialisation, which would be overwritten
-            self.tok_embeddings = nn.Embedding(config.vocab_size, config.dim)
-            self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+            self.tok_embeddings = Embedding(config.vocab_size, config.dim, init=embedding)
+            self.layers = nn.ModuleList(Block(config, index) for index in range(config.n_layers))
             self.norm = RMSNorm(config.dim, config.norm_eps)
-            self.output = OutputHead(config.dim, config.vocab_size, bias=False)
+            self.output = OutputHead(config.dim, config.vocab_size, init=head)
         self.tie_weights()
         if device.type != "meta":
             self.to_empty(device=device).init_weights(int(torch.randint(2**62, (), device="cpu")))
+
+    @classmethod
+    def on_meta(cls, config: LlamaConfig) -> "Llama":
+        with torch.device("meta"):
+            return cls(config)
 
     def tie_weights(self) -> None:
         """Call this after anything that replaces parameters one module at a time."""
@@ -124,8 +141,7 @@ class Llama(nn.Module):
 
     def init_weights(self, seed: int = 0) -> None:
         """Fill this rank's shards. A seed gives the same model, bit for bit, on any mesh and device."""
-        with torch.device("cpu"):
-            fill_parameters(self, partial(initial_values, self.config, seed))
+        fill_shards([*self.named_parameters(), *self.named_buffers()], partial(initial_values, self, seed))
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward. The input embedding is a look-up, and a tied matrix counts once, as the head."""

@@ -9,10 +9,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from torchtrain.config.chunks import CHUNK_TOKENS
+from torchtrain.config.degrees import share
 
 IGNORE_INDEX = -100
+# Enough for the matrix products to run at full speed, which on a GPU takes thousands.
+CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+def token_losses(log_sum: Tensor, target_logit: Tensor) -> Tensor:
+    """Each token's loss, from the logsumexp of its logits. Add a term here: the gradient is derived from this."""
+    return log_sum - target_logit
 
 
 def linear_cross_entropy(
@@ -31,9 +39,18 @@ def linear_cross_entropy(
 
     With a `group`, its ranks hold the same `hidden` and `targets`, and each the rows of `weight` from its own
     `vocab_start` on. All get the whole loss, and each gets its rows' part of the gradient of `hidden`.
+    DTensors say all that themselves, and give a DTensor.
     """
     if hidden.shape[:-1] != targets.shape:
         raise ValueError(f"targets have shape {tuple(targets.shape)}, but tokens {tuple(hidden.shape[:-1])}.")
+    if isinstance(weight, DTensor) and isinstance(hidden, DTensor) and isinstance(targets, DTensor):
+        tp = weight.device_mesh
+        if hidden.placements != (Replicate(),):  # if it is whole already, this would only add an all-reduce to backward
+            hidden = hidden.redistribute(placements=[Replicate()])
+        rows, start = weight.redistribute(placements=[Shard(0)]), share(len(weight), tp.size()) * tp.get_local_rank()
+        own = hidden.to_local(grad_placements=[Partial()]), rows.to_local(), targets.full_tensor()
+        loss = linear_cross_entropy(*own, grad_scale=grad_scale, group=tp.get_group(), vocab_start=start)
+        return DTensor.from_local(loss, tp, [Replicate()])
     if not torch.is_grad_enabled():  # a Function cannot tell, and would compute gradients for nobody
         hidden, weight = hidden.detach(), weight.detach()
     with torch.autocast(hidden.device.type, enabled=False):
@@ -67,7 +84,6 @@ class _LinearCrossEntropy(torch.autograd.Function):
         counted = targets != IGNORE_INDEX
         held = (targets >= vocab_start) & (targets < vocab_start + n_rows)
         columns = (targets - vocab_start).clamp(0, n_rows - 1)
-        token_scale = counted.to(wide) * grad_scale
 
         for start in range(0, n_tokens, size):
             chunk = slice(start, start + size)
@@ -81,14 +97,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
             log_sum = own_log_sum = top_logit - probs.amax(1, keepdim=True).log()
             if group is not None:
                 log_sum, target_logit = _combine(own_log_sum, target_logit, group)
-            losses[chunk] = (log_sum - target_logit).where(counted[chunk], 0.0)
+            losses[chunk] = token_losses(log_sum, target_logit).where(counted[chunk], 0.0)
             if grad_hidden is None and grad_weight is None:
                 continue
 
-            # The gradient is softmax - one_hot. The subtraction is in float32, since it cancels for an easy token.
-            share = (own_log_sum - log_sum).exp()
-            at_target = (probs.gather(1, column) * share - held[chunk].to(wide)) * token_scale[chunk]
-            grad_logits = logits.copy_(probs.mul_(share * token_scale[chunk]).scatter_(1, column, at_target))
+            # The gradient of log_sum is the softmax. The sum at the target is in float32: it cancels for an easy token.
+            by_sum, by_target = (d.where(counted[chunk], 0.0) * grad_scale for d in _slopes(log_sum, target_logit))
+            probs.mul_((own_log_sum - log_sum).exp() * by_sum)
+            grad_logits = logits.copy_(probs.scatter_add_(1, column, by_target.where(held[chunk], 0.0)))
             if grad_hidden is not None:
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk])
             if grad_weight is not None and weight.dtype == wide:
@@ -105,6 +121,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad_loss / ctx.grad_scale
         return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None, None, None
+
+
+def _slopes(*inputs: Tensor) -> tuple[Tensor, ...]:
+    """The derivatives of `token_losses`. The hooks hide this small graph from any checkpointing around the loss."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        return torch.autograd.grad(token_losses(*leaves).sum(), leaves)
 
 
 def _combine(log_sum: Tensor, target_logit: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from torchtrain.config.schema import ActivationCheckpoint
+from torchtrain.torch_private import own_shard
 
 # Small results that are dear to recompute. By name, because not every torch build has every one.
 _ALWAYS_KEPT = {
@@ -60,7 +61,7 @@ def _selective_contexts(n_products: int) -> Any:
 
 def _narrows(matrix: Tensor) -> bool:
     # By this rank's shard: a row-parallel product is a whole-width partial sum, and its reduce-scatter is kept instead.
-    inputs, outputs = getattr(matrix, "_local_tensor", matrix).shape
+    inputs, outputs = own_shard(matrix).shape
     return outputs <= inputs
 
 

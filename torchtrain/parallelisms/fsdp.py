@@ -12,6 +12,7 @@ from torchtrain.config.degrees import check_replicas
 from torchtrain.config.schema import Precision
 from torchtrain.parallelisms.mesh import axis
 from torchtrain.runtime.device import compute_dtype
+from torchtrain.torch_private import split_axis
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -35,8 +36,8 @@ def apply_fsdp(
     dp = axis(mesh, "dp")
     check_replicas(replicate_degree, dp.size())
     n_shards = dp.size() // replicate_degree
-    if replicate_degree > 1:  # private, but the only way to split an axis so that FSDP can still join it with tp
-        dp = dp._unflatten(0, (replicate_degree, n_shards), ("dp_replicate", "dp_shard"))
+    if replicate_degree > 1:
+        dp = split_axis(dp, {"dp_replicate": replicate_degree, "dp_shard": n_shards})
     policy = MixedPrecisionPolicy(
         param_dtype=compute_dtype(precision, mesh.device_type),
         reduce_dtype=torch.float32,

@@ -1,21 +1,21 @@
 """Llama on the mesh."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    ParallelStyle,
-    PrepareModuleInput,
-    RowwiseParallel,
-)
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from torchtrain.config.degrees import check_replicas
+from torchtrain.config.degrees import check_replicas, check_vocabulary
 from torchtrain.config.schema import ActivationCheckpoint, Precision
+from torchtrain.errors import UserError
 from torchtrain.models import Llama
+from torchtrain.parallelisms import tensor_parallel as tp
 from torchtrain.parallelisms.activation_checkpoint import apply_activation_checkpointing
 from torchtrain.parallelisms.fsdp import apply_fsdp
-from torchtrain.parallelisms.tensor_parallel import SequenceParallelNorm, VocabParallelHead, apply_tensor_parallel
 from torchtrain.runtime.device import compute_dtype
 
 
@@ -25,20 +25,18 @@ def llama_tp_plan() -> dict[str, ParallelStyle]:
     They stay DTensors, which know their whole shape. With plain tensors uneven sizes fail, and torch.compile silently
     drops the embedding's gradient.
     """
-    gather_sequence = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
-    scatter_sequence = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
     return {
         "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False),
-        "layers.*.attention_norm": SequenceParallelNorm(),
-        "layers.*.attention": gather_sequence,
+        "layers.*.attention_norm": tp.Replicated(),
+        "layers.*.attention": tp.GatherSequence(),
         "layers.*.attention.w[qkv]": ColwiseParallel(),
-        "layers.*.attention.wo": scatter_sequence,
-        "layers.*.ffn_norm": SequenceParallelNorm(),
-        "layers.*.feed_forward": gather_sequence,
+        "layers.*.attention.wo": tp.ScatterSequence(),
+        "layers.*.ffn_norm": tp.Replicated(),
+        "layers.*.feed_forward": tp.GatherSequence(),
         "layers.*.feed_forward.w[13]": ColwiseParallel(use_local_output=False),
-        "layers.*.feed_forward.w2": scatter_sequence,
-        "norm": SequenceParallelNorm(),
-        "output": VocabParallelHead(),
+        "layers.*.feed_forward.w2": tp.ScatterSequence(),
+        "norm": tp.Replicated(),
+        "output": tp.VocabParallelHead(),
     }
 
 
@@ -60,7 +58,8 @@ def parallelize_llama(
     """
     model.config.check_tensor_parallel_degree(mesh["tp"].size())
     check_replicas(replicate_degree, mesh["dp"].size())
-    apply_tensor_parallel(model, mesh, llama_tp_plan())
+    check_vocabulary(model.config.vocab_size, mesh["tp"].size())
+    _apply_table(model, mesh)
     model.tie_weights()  # tensor parallelism made two parameters of one, and FSDP must see one
     # Selective checkpointing goes inside the compiled graph, where it steers what the compiler keeps. Full goes around
     # it, because torch 2.13 fails to compile a graph that has DTensors and recomputes attention.
@@ -86,10 +85,28 @@ def parallelize_llama(
     )
 
 
+def _apply_table(model: Llama, mesh: DeviceMesh) -> None:
+    """A parameter that the table misses is refused on any mesh, so that a laptop shows it."""
+    plan = llama_tp_plan()
+    placing = [pattern for pattern, style in plan.items() if not isinstance(style, tp.GatherSequence)]
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and not any(tp.matches(name.rpartition(".")[0], pattern) for pattern in placing):
+            raise UserError(f"the tensor-parallel table does not place {name}. Add its module to llama_tp_plan.")
+    tp.apply_tensor_parallel(model, mesh, plan)
+    if mesh["tp"].size() > 1:
+        for part in (*model.layers, *model.children()):  # outside the compiled code, and inside FSDP's gathering
+            part.register_forward_pre_hook(tp.sum_replicated_gradients)
+
+
+def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
 def _compile_blocks(model: Llama, backend: str) -> None:
     """The blocks are alike, so they share one compilation."""
     for block in model.layers:
-        block.forward = torch.compile(block.forward, backend=backend)
+        # deepcopy follows a partial's arguments to the copied block. A compiled method would keep running this one.
+        block.forward = partial(torch.compile(_call, backend=backend), block.forward)
     if isinstance(model.tok_embeddings.weight, DTensor):
         # Until an op waits for it, a collective's result has a type of its own, for which block 0 would compile apart.
         model.tok_embeddings.register_forward_hook(lambda module, tokens, x: x.clone())

@@ -1,27 +1,18 @@
-"""Tensor and sequence parallelism over the tp axis."""
+"""Tensor and sequence parallelism over the tp axis. The styles place tensors and add hooks; none changes a forward."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatch
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ParallelStyle, SequenceParallel, parallelize_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel, parallelize_module
 
-from torchtrain.config.degrees import check_vocabulary, share
-from torchtrain.models import linear_cross_entropy
 from torchtrain.parallelisms.mesh import axis
 
 M = TypeVar("M", bound=nn.Module)
-
-if torch.__version__ < "2.13":
-    # There, a gathered sequence that tp does not divide keeps its padding's strides, and the next view of it fails.
-    _unpad = Shard._maybe_unpad_tensor
-    Shard._maybe_unpad_tensor = lambda *args, **kwargs: _unpad(*args, **kwargs).contiguous()  # type: ignore[method-assign]
 
 
 def apply_tensor_parallel(model: M, mesh: DeviceMesh, plan: Mapping[str, ParallelStyle]) -> M:
@@ -29,10 +20,9 @@ def apply_tensor_parallel(model: M, mesh: DeviceMesh, plan: Mapping[str, Paralle
 
     An axis of size 1 leaves the model as it is. A name that matches no module is an error.
     """
-    names = [name.split(".") for name, _ in model.named_modules(remove_duplicate=False)]
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for pattern in plan:
-        parts = pattern.split(".")
-        if not any(len(name) == len(parts) and all(map(fnmatch, name, parts)) for name in names):
+        if not any(matches(name, pattern) for name in names):
             raise ValueError(f"the tensor-parallel table names {pattern!r}, but the model has no such module.")
     tp = axis(mesh, "tp")
     if tp.size() > 1:
@@ -40,49 +30,88 @@ def apply_tensor_parallel(model: M, mesh: DeviceMesh, plan: Mapping[str, Paralle
     return model
 
 
-class SequenceParallelNorm(SequenceParallel):
-    """An RMSNorm on each rank's part of the sequence, whose gradient is summed over tp with or without FSDP."""
+def matches(name: str, pattern: str) -> bool:
+    return name.count(".") == pattern.count(".") and all(map(fnmatch, name.split("."), pattern.split(".")))
+
+
+class Replicated(ParallelStyle):
+    """Each rank holds the module's own tensors whole, and applies them to its part of a DTensor."""
+
+    split: tuple[str, ...] = ()  # the tensors that are split by rows instead
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        assert isinstance(module, nn.RMSNorm)
-        module.__class__ = _SummingNorm  # with a forward of its own, each block would be compiled apart
-        return super()._apply(module, device_mesh)
-
-
-class _SummingNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.float()
-        assert isinstance(weight, DTensor)
-        weight = weight.redistribute(placements=[Replicate()])  # nothing in forward; in backward, the all-reduce
-        return F.rms_norm(x, self.normalized_shape, weight.to(x.dtype), self.eps)
-
-
-class VocabParallelHead(ParallelStyle):
-    """Splits an `OutputHead` by vocabulary. Its input is sharded by sequence; its loss or logits are whole."""
-
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        assert isinstance(module, nn.Linear)
-        check_vocabulary(module.out_features, device_mesh.size())
-        vocab_start = share(module.out_features, device_mesh.size()) * device_mesh.get_local_rank()
-        weight = distribute_tensor(module.weight, device_mesh, [Shard(0)])
-        module.weight = nn.Parameter(weight, requires_grad=module.weight.requires_grad)
-        module.forward = partial(_head_forward, module, vocab_start)  # type: ignore[method-assign]
+        for name, x in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            placed = distribute_tensor(x, device_mesh, [Shard(0) if name in self.split else Replicate()])
+            setattr(module, name, nn.Parameter(placed, x.requires_grad) if isinstance(x, nn.Parameter) else placed)
         return module
 
 
-def _head_forward(
-    head: nn.Linear, vocab_start: int, x: DTensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0
-) -> Tensor:
-    x = x.redistribute(placements=[Replicate()])
-    weight = head.weight.to(x.dtype)
-    assert isinstance(weight, DTensor)
-    if targets is None:
-        return F.linear(x, weight).full_tensor()  # type: ignore[attr-defined]
-    return linear_cross_entropy(
-        x.to_local(grad_placements=[Partial()]),  # each rank's rows give only a part of the gradient
-        weight.to_local(),
-        targets,
-        grad_scale=grad_scale,
-        group=x.device_mesh.get_group(),
-        vocab_start=vocab_start,
-    )
+class GatherSequence(ParallelStyle):
+    """The module's first argument is split by sequence, and it gets the whole. This places no parameter."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        module.register_forward_pre_hook(lambda _, args: (_gathered(args[0]), *args[1:]))
+        return module
+
+
+class ScatterSequence(RowwiseParallel):
+    """A row-parallel layer whose result is split by sequence."""
+
+    def __init__(self) -> None:
+        super().__init__(output_layouts=Shard(1), use_local_output=False)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        module.register_forward_hook(lambda _, args, x: _packed(x))  # backward gathers the gradient
+        return super()._apply(module, device_mesh)
+
+
+class VocabParallelHead(Replicated):
+    """Splits an `OutputHead` by vocabulary. Inside it all tensors are DTensors; its loss or logits are whole."""
+
+    split = ("weight", "bias")
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        module.register_forward_pre_hook(_head_inputs)
+        module.register_forward_hook(lambda _, args, result: result.full_tensor())
+        return super()._apply(module, device_mesh)
+
+
+def _head_inputs(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    x, *rest = args
+    if rest and rest[0] is not None:  # the targets
+        rest[0] = DTensor.from_local(rest[0], x.device_mesh)
+    return _gathered(x), *rest
+
+
+def _gathered(x: DTensor) -> DTensor:
+    return _packed(x.redistribute(placements=[Replicate()]))
+
+
+def _packed(x: DTensor) -> DTensor:
+    """In torch 2.11, a gathered sequence that tp does not divide keeps its padding's strides, and a view then fails."""
+    return _Contiguous.apply(x) if x.size(1) % x.device_mesh.size() else x
+
+
+class _Contiguous(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.clone(memory_format=torch.contiguous_format)  # contiguous() would trust the DTensor's own strides
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.clone(memory_format=torch.contiguous_format)
+
+
+def sum_replicated_gradients(module: nn.Module, args: Any) -> None:
+    """A forward pre-hook. A rank sees only its own positions, so its gradient of a replicated parameter is a part.
+
+    The gradients' hooks are set anew in each call, since `to_empty` and FSDP replace the parameters.
+    """
+    for hook in vars(module).pop("gradient_hooks", ()):
+        hook.remove()
+    whole = [p for p in module.parameters() if isinstance(p, DTensor) and p.placements == (Replicate(),)]
+    vars(module)["gradient_hooks"] = [p.register_hook(_summed) for p in whole if p.requires_grad]
+
+
+def _summed(grad: DTensor) -> Tensor:
+    return grad.float().redistribute(placements=[Replicate()]).to(grad.dtype)  # type: ignore[attr-defined]

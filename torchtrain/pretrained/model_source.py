@@ -14,13 +14,13 @@ from torch import Tensor
 
 from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, DamagedCheckpoint, Manifest, read_manifest, verify_files
 from torchtrain.checkpoint.named import checkpoint_at, is_checkpoint
-from torchtrain.checkpoint.tensors import read_tensors
+from torchtrain.checkpoint.tensors import model_state, read_tensors
 from torchtrain.config import JobConfig
 from torchtrain.datasets import Tokenizer, load_tokenizer
 from torchtrain.datasets.hub_files import is_hub_name
 from torchtrain.errors import UserError
 from torchtrain.models import Llama, LlamaConfig
-from torchtrain.models.initialisation import fill_parameters
+from torchtrain.models.initialisation import fill_shards
 from torchtrain.pretrained.config_json import read_config, read_generation
 from torchtrain.pretrained.download import download_model
 from torchtrain.pretrained.folder import (
@@ -163,7 +163,7 @@ def _open_hugging_face(folder: Path, peers: Peers | None) -> ModelSource:
 
     def load_into(model: Llama) -> None:
         with _together(peers, f"read {folder}"):
-            fill_parameters(model, weights.read)
+            fill_shards(model_state(model).items(), weights.read)
 
     return ModelSource(folder, shape, context, read_generation(folder), load_into, fill)
 

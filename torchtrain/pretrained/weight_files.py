@@ -11,9 +11,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from torchtrain.builder import new_model
+from torchtrain.checkpoint.tensors import model_state
 from torchtrain.config.flavors import LlamaConfig
 from torchtrain.errors import UserError
-from torchtrain.models import Llama
 from torchtrain.models.initialisation import Region
 from torchtrain.pretrained.folder import CONFIG, INDEX, WEIGHTS, read_json, write_json
 
@@ -113,20 +114,21 @@ def write_weights(
         shutil.copymode(folder / CONFIG, path)  # safetensors ignores the umask, and lets only the owner read
         places |= dict.fromkeys(map(_their_name, names), path.name)
     if len(shards) > 1:
-        total = shape.n_parameters * dtype.itemsize
+        total = sum(size.numel() for size in sizes.values()) * dtype.itemsize
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
 def _sizes(shape: LlamaConfig) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return {name: parameter.shape for name, parameter in Llama(shape).named_parameters()}
+    return {name: x.shape for name, x in model_state(new_model(shape)).items()}
 
 
 def _their_name(name: str) -> str:
-    if name in _OUTSIDE_BLOCKS:
-        return _OUTSIDE_BLOCKS[name]
-    _, layer, rest = name.split(".", 2)
-    return f"model.layers.{layer}.{_IN_BLOCKS[rest]}"
+    match name.split(".", 2):
+        case ["layers", layer, rest] if rest in _IN_BLOCKS:
+            return f"model.layers.{layer}.{_IN_BLOCKS[rest]}"
+    if name not in _OUTSIDE_BLOCKS:
+        raise UserError(f"the model has {name}, which Hugging Face's Llama lacks. Give it a name in {__file__}.")
+    return _OUTSIDE_BLOCKS[name]
 
 
 @contextmanager
