@@ -1,105 +1,22 @@
 """Hub names, through the real client, against a loopback server that follows the hub's HTTP API."""
 
 import gzip
-import hashlib
 import json
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from posixpath import dirname
-from urllib.parse import parse_qs, unquote, urlsplit
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from huggingface_hub import HfApi, constants, file_download
+from huggingface_hub import constants
 from support.data import CHATML, corpus_of, hugging_face_folder, json_lines, texts_of, write
+from support.fake_hub import GATED, PAGE, serve_hub
 
 from torchtrain import UserError
 from torchtrain.datasets import load_tokenizer, show_documents
 
-PAGE = 3  # entries of a listing in one answer
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, url = self.server, urlsplit(self.path)
-        api = re.fullmatch(r"/api/(datasets/[^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?", url.path)
-        route = api or re.fullmatch(r"/(.+?)/(resolve)/([^/]+)/(.+)", url.path)
-        name, kind, revision, path = (unquote(part or "") for part in route.groups()) if route else [""] * 4
-        hub.requests.append((self.command, kind, path))
-        if hub.is_down or name not in hub.repos:
-            return self.answer(503) if hub.is_down else self.answer(401, {"X-Error-Code": "RepoNotFound"})
-        branches = {"main": hub.repos[name]} | hub.branches
-        hub.commits |= {digest(repr(files)): files for files in branches.values()}
-        if (files := (branches | hub.commits).get(revision or "main")) is None:
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        commit = digest(repr(files))
-        if kind == "tree":
-            return self.list_tree(files, path, url)
-        if kind != "resolve":
-            siblings = [{"rfilename": file} for file in files][:PAGE]  # cut short, as a large repository's are
-            info = {"id": name, "sha": commit, "siblings": siblings, "cardData": hub.card}
-            return self.answer(200, {}, json.dumps(info).encode())
-        if hub.is_gated:
-            return self.answer(401, {"X-Error-Code": "GatedRepo"})
-        if (content := files.get(path)) is None:
-            return self.answer(404, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        content = content if isinstance(content, bytes) else content.encode()
-        if self.command == "GET":
-            hub.on_download()
-        self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{digest(repr(content))}"'}, content)
-
-    def list_tree(self, files, folder, url):
-        inside = [file for file in files if file.startswith(f"{folder}/" if folder else "")]
-        entries = [{"type": "directory", "path": path} for path in sorted({*map(dirname, inside)} - {"", folder})]
-        entries += [{"type": "file", "path": file, "size": len(files[file])} for file in inside]
-        start = int(parse_qs(url.query).get("cursor", [0])[0])
-        link = {"Link": f'<{constants.ENDPOINT}{url.path}?cursor={start + PAGE}>; rel="next"'}
-        page = [entry | {"oid": "0"} for entry in entries[start : start + PAGE]]
-        self.answer(200, link if entries[start + PAGE :] else {}, json.dumps(page).encode())
-
-    do_HEAD = do_GET
-
-    def answer(self, status, headers=None, body=b""):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.branches, server.commits, server.requests, server.card = {}, {}, {}, [], None
-        server.is_down = server.is_mirror = server.is_gated = False
-        server.on_download = lambda: None
-        url = f"http://127.0.0.1:{server.server_port}"
-        # The client reads its environment variables once, on import.
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        for module in (constants, file_download):  # older clients keep a copy in the second
-            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        assert HfApi().endpoint == url and file_download.hf_hub_url("a/b", "c").startswith(url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setenv("TORCHTRAIN_CACHE", str(tmp_path / "cache"))
-        monkeypatch.chdir(tmp_path)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def digest(text):
-    return hashlib.sha1(text.encode()).hexdigest()
+    yield from serve_hub(tmp_path, monkeypatch)
 
 
 def record(text):
@@ -150,7 +67,7 @@ def by_split(**paths):
 
 
 SHARD = "-00000-of-00001.jsonl"
-# A card; then the files of the training split, those of the held-out one and the rest, as `datasets` 5.2 sorts them.
+# A card; then the files of the training split, those of the held-out one and the rest.
 LAYOUTS = {
     "one split": (None, ["a.jsonl", "x/b.jsonl"], [], ["config.json", ".old/a.jsonl", "__MACOSX/a.jsonl"]),
     "names": (None, ["my_train_1.jsonl", "x/training.jsonl"], ["dev.jsonl"], ["test.jsonl", "pretrain.jsonl"]),
@@ -170,6 +87,23 @@ LAYOUTS = {
         ["de/a.jsonl"],
     ),
 }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_load_dataset_gives_each_split_the_files_in_the_table(hub, layout, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # or it would report each load to a server of its own
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    given, train, held_out, rest = LAYOUTS[layout]
+    for name, content in self_naming(*rest, *held_out, *train).items():
+        write(tmp_path / "repo" / name, content)
+    if given:
+        write(tmp_path / "repo/README.md", f"---\n{json.dumps(given)}\n---\n")
+    splits = datasets.load_dataset(str(tmp_path / "repo"), cache_dir=str(tmp_path / "datasets"))
+    assert list(splits["train"]["text"]) == train
+    assert list((splits.get("validation") or splits.get("test") or {"text": []})["text"]) == held_out
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -255,9 +189,9 @@ def test_a_wrong_name_is_explained_and_a_local_path_is_not_sent(hub, tmp_path):
     hub.repos["datasets/a/b"] = {"a.jsonl": record("remote")}
     with pytest.raises(UserError, match="matches no file"):
         texts_of("hf://datasets/a/b/*.csv")
-    with pytest.raises(UserError, match=r"404\. Check the name"):
+    with pytest.raises(UserError, match=r"404: Invalid rev id: v9\. Check the name"):
         texts_of("a/b@v9")
-    hub.is_gated = True  # it is listed for anyone, and then its files are refused
+    hub.refusal = GATED  # it is listed for anyone, and then its files are refused
     with pytest.raises(UserError, match=r"401.*gated.*HF_TOKEN"):
         texts_of("a/b")
     write(tmp_path / "a" / "c", "local")
@@ -280,5 +214,5 @@ def test_a_tokenizers_files_are_of_one_commit_and_serve_without_a_token(hub):
     files = hub.repos["a/b"] = {path.name: path.read_bytes() for path in hugging_face_folder("bytes", CHATML).iterdir()}
     hub.on_download = lambda: hub.repos.update({"a/b": files | {"README.md": "a new commit"}})
     assert load_tokenizer("a/b").chat_template == CHATML
-    hub.is_gated = True
+    hub.refusal = GATED
     assert load_tokenizer("a/b").chat_template == CHATML

@@ -12,7 +12,7 @@ from support.data import corpus_of, json_lines, new_folder, samples_of, sentence
 
 from torchtrain import UserError
 from torchtrain.datasets import show_documents, train_batches, validation_batches
-from torchtrain.datasets.order import interleave, permute
+from torchtrain.datasets.samples import interleave, permute
 
 micro_sizes = st.none() | st.integers(1, 5)
 

@@ -1,85 +1,28 @@
 """Hub names, with the real client and a small hub on loopback."""
 
-import hashlib
-import json
 import os
 import re
-import threading
-import time
 from datetime import timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
-from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
+from support.fake_hub import serve_hub
 from support.hugging_face import edit_json, logit_gap, save_random_llama
 
 from torchtrain import UserError
 from torchtrain.pretrained.model_source import open_source, tokenizer_of
 from torchtrain.runtime.peers import Peers
 
-NAME, COMMIT = "someone/llama", "c" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves `server.folder` as NAME. As with a gated model, `server.refusal` holds for its files, not its listing."""
-
-    def do_GET(self):
-        server, path = self.server, unquote(self.path.split("?")[0])
-        files = {str(file.relative_to(server.folder)): file.read_bytes() for file in server.folder.rglob("*.*")}
-        name = path.partition(f"/resolve/{COMMIT}/")[2]
-        server.asked.append(path)
-        time.sleep(server.delays.pop() if server.delays and NAME in path else 0)
-        if NAME not in path:  # a stranger is not told whether a private model exists
-            self.answer(401, message="Invalid username or password.")
-        elif path.endswith("/revision/typo"):
-            self.answer(404, code="RevisionNotFound", message="Invalid rev id: typo")
-        elif "/tree/" in path:
-            listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
-            self.answer(200, json.dumps(listing).encode())
-        elif path.startswith("/api/"):
-            info = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-            self.answer(200, json.dumps(info).encode())
-        elif server.refusal:
-            self.answer(**server.refusal)
-        elif name in files:
-            self.answer(200, files[name])
-        else:
-            self.answer(404, code="EntryNotFound")
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body=b"", code="", message=""):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
-        for key, value in (headers | {"X-Error-Code": code, "X-Error-Message": message}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
+NAME = "someone/llama"
 
 
 @pytest.fixture
-def hub(tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder, server.asked, server.delays, server.refusal = tmp_path / "llama", [], [], None
-    server.reference = save_random_llama(server.folder, shard_size="50KB")
-    address = f"http://127.0.0.1:{server.server_port}"
-    server.settings = {
-        "ENDPOINT": address,
-        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-    }
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    with mock.patch.multiple(constants, **server.settings):
+def hub(tmp_path, monkeypatch):
+    for server in serve_hub(tmp_path, monkeypatch):
+        server.folder = server.repos[NAME] = tmp_path / "llama"
+        server.reference = save_random_llama(server.folder, shard_size="50KB")
         yield server
-    server.shutdown()
-    server.server_close()
 
 
 def weights_asked_for(hub):
@@ -116,11 +59,13 @@ def test_a_shard_that_was_never_uploaded_is_named(hub):
     ("name", "revision"),
     [
         (f"hf://{NAME}@v2", "v2"),
+        (f"hf://{NAME}@my/branch", "my/branch"),
         (f"{NAME}@refs/pr/1", "refs/pr/1"),
         (f"https://huggingface.co/{NAME}/tree/refs%2Fpr%2F1", "refs/pr/1"),
     ],
 )
 def test_a_revision_is_passed_on(hub, name, revision):
+    hub.branches[revision] = hub.folder
     open_source(name)
     assert f"/api/models/{NAME}/revision/{revision}" in hub.asked
 
@@ -142,7 +87,7 @@ def test_no_weights_are_fetched_for_a_tokenizer_or_for_another_architecture(hub)
     ],
 )
 def test_a_gated_model_gives_the_hubs_reason_and_says_where_to_ask(hub, status, code, message):
-    hub.refusal = {"status": status, "code": code, "message": message}
+    hub.refusal = status, {"X-Error-Code": code, "X-Error-Message": message}
     with pytest.raises(UserError, match=f"{status}: {message}.*access at https://huggingface.co/{NAME}.*HF_TOKEN"):
         open_source(NAME)
 
@@ -174,6 +119,7 @@ def open_on_two_nodes(settings):
     node, local_rank = divmod(int(os.environ["RANK"]), 2)
     settings["HF_HUB_CACHE"] += f"/node-{node}"
     with mock.patch.multiple(constants, **settings), mock.patch.dict(os.environ, LOCAL_RANK=str(local_rank)):
+        assert constants.ENDPOINT.startswith("http://127.0.0.1:")
         return open_source(NAME, Peers(timedelta(seconds=3))).folder.parents[2].name
 
 

@@ -16,6 +16,7 @@ from typing import BinaryIO
 from torchtrain.checkpoint.store import on_bucket
 from torchtrain.errors import UserError
 from torchtrain.runtime.peers import Peers
+from torchtrain.threads import in_background
 
 logger = logging.getLogger(__name__)
 
@@ -89,51 +90,40 @@ def _lease(folder: Path) -> Iterator[None]:
     The job keeps renewing a file, and a newcomer watches for that: no clocks are compared, and a killed job only delays
     the next. Each renewal has a new name, since mounts cache a file's content for longer than a listing.
     """
-    holder = _Holder(folder)
+    prefix, done = f".lease-{uuid.uuid4().hex}-", threading.Event()
     # Before looking, so that of two jobs that start together at least one sees the other.
-    holder.file(0).write_bytes(b"")
-    renewing = threading.Thread(target=holder.keep_renewing, daemon=True)
-    renewing.start()
+    (folder / f"{prefix}0").write_bytes(b"")
+    renewing = in_background(lambda: _keep_renewing(folder, prefix, done))
     try:
-        holder.outwait_others()
+        earlier, deadline = _other_leases(folder, prefix), time.monotonic() + _SECONDS_TO_EXPIRE
+        if earlier:
+            logger.info(f"waiting up to {_SECONDS_TO_EXPIRE:.0f} s to see whether another job runs in {folder}")
+        while earlier and time.monotonic() < deadline:
+            time.sleep(_SECONDS_TO_RENEW / 3)
+            if _other_leases(folder, prefix) - earlier:
+                raise BlockingIOError
+        for name in earlier:
+            (folder / name).unlink(missing_ok=True)
         yield
     finally:
-        holder.done.set()
-        renewing.join()
+        done.set()
+        renewing.result()
         with suppress(OSError):
-            for file in folder.glob(f"{holder.prefix}*"):
+            for file in folder.glob(f"{prefix}*"):
                 file.unlink()
 
 
-class _Holder:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.prefix = folder, f".lease-{uuid.uuid4().hex}-"
-        self.done = threading.Event()
+def _other_leases(folder: Path, prefix: str) -> set[str]:
+    return {name for name in os.listdir(folder) if name.startswith(".lease-") and prefix not in name}
 
-    def file(self, renewal: int) -> Path:
-        return self.folder / f"{self.prefix}{renewal}"
 
-    def others(self) -> set[str]:
-        return {name for name in os.listdir(self.folder) if name.startswith(".lease-") and self.prefix not in name}
-
-    def outwait_others(self) -> None:
-        earlier, deadline = self.others(), time.monotonic() + _SECONDS_TO_EXPIRE
-        if earlier:
-            logger.info(f"waiting up to {_SECONDS_TO_EXPIRE:.0f} s to see whether another job runs in {self.folder}")
-        while earlier and time.monotonic() < deadline:
-            time.sleep(_SECONDS_TO_RENEW / 3)
-            if self.others() - earlier:
-                raise BlockingIOError
-        for name in earlier:
-            (self.folder / name).unlink(missing_ok=True)
-
-    def keep_renewing(self) -> None:
-        renewal = 0
-        while not self.done.wait(_SECONDS_TO_RENEW):
-            with suppress(OSError):  # a bucket fails now and then, and the next try is well in time
-                if self.file(renewal).name not in os.listdir(self.folder) and self.others():
-                    logger.error(f"error: another job took {self.folder} over while this one was frozen or cut off.")
-                    os._exit(1)  # at once, before this one saves or prunes there
-                self.file(renewal + 1).write_bytes(b"")
-                renewal += 1
-                self.file(renewal - 1).unlink()
+def _keep_renewing(folder: Path, prefix: str, done: threading.Event) -> None:
+    renewal = 0
+    while not done.wait(_SECONDS_TO_RENEW):
+        with suppress(OSError):  # a bucket fails now and then, and the next try is well in time
+            if f"{prefix}{renewal}" not in os.listdir(folder) and _other_leases(folder, prefix):
+                logger.error(f"error: another job took {folder} over while this one was frozen or cut off.")
+                os._exit(1)  # at once, before this one saves or prunes there
+            (folder / f"{prefix}{renewal + 1}").write_bytes(b"")
+            renewal += 1
+            (folder / f"{prefix}{renewal - 1}").unlink()

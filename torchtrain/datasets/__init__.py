@@ -2,11 +2,11 @@
 
 Start at corpus.py, which runs the first five stages:
 
-    files/        a name in the config -> files, identified by their content (hub.py downloads them)
+    files/        a name in the config -> files, identified by their content (hub_files.py downloads them)
     readers/      a file -> records: texts and conversations
     tokenizer/    a record, cut into segments (segments.py) -> ids
     tokens/       ids -> memory-mapped shards, in the folder that cache.py lets ranks share
-    samples.py    shards -> sequences, in the order that order.py computes
+    samples.py    shards -> sequences, and the order in which they come
     batches.py    sequences -> a rank's rows of each global batch
 """
 

@@ -19,7 +19,7 @@ from torchtrain.files import replace_text
 
 logger = logging.getLogger(__name__)
 
-# Raise it when the same files would give other tokens, or when the layout changes.
+# Of the files in the cache. A change in how text becomes tokens needs no new version: see tokens/layout.py.
 FORMAT_VERSION = 1
 QUIET_WAIT_SECONDS = 60.0
 
@@ -85,13 +85,10 @@ def claim(path: Path, *, wait: bool) -> Iterator[bool]:
             # A marker file outlives a job that was killed on another host.
             logger.warning("Waiting for the process that holds %s. If no other is running, delete it.", lock.lock_file)
             lock.acquire()
-    if not lock.is_locked:
-        yield False
-        return
     try:
-        yield True
+        yield lock.is_locked
     finally:
-        lock.release()
+        lock.release()  # which does nothing if it is not held
 
 
 def remembered(path: Path, compute: Callable[[], Any]) -> Any:

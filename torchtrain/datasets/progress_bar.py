@@ -3,7 +3,8 @@
 import logging
 import sys
 import time
-from typing import Any, Self
+
+from tqdm import tqdm
 
 logger = logging.getLogger(__name__)
 
@@ -15,16 +16,12 @@ class ProgressBar:
     def __init__(self, title: str, total: int, rank: int) -> None:
         self._title, self._total = title, max(total, 1)
         self._finished = self._done = 0.0
-        self._started = self._logged = time.monotonic()
-        self._has_bar = rank == 0 and sys.stderr is not None and sys.stderr.isatty()
-        self._bar: Any = None
+        self._logged = time.monotonic()
+        hidden = rank != 0 or sys.stderr is None or not sys.stderr.isatty()
+        self._bar = tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=BAR_AFTER_SECONDS, disable=hidden)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
+    def close(self) -> None:
+        self._bar.close()
 
     def advance(self, n_bytes: float) -> None:
         """Count a finished piece of work."""
@@ -35,13 +32,7 @@ class ProgressBar:
         """Say how far the current piece has come. The bar never goes back, though a piece may be read twice."""
         self._done = min(max(self._done, self._finished + n_bytes), self._total)
         now = time.monotonic()
-        if self._has_bar and now - self._started >= BAR_AFTER_SECONDS:
-            if self._bar is None:
-                from tqdm import tqdm
-
-                self._bar = tqdm(
-                    desc=self._title, total=self._total, initial=int(self._done), unit="B", unit_scale=True
-                )
+        if not self._bar.disable:
             self._bar.update(int(self._done) - self._bar.n)
         elif now - self._logged >= LOG_EVERY_SECONDS:
             self._logged = now

@@ -1,5 +1,6 @@
-"""Streams of packed documents, cut into sequences."""
+"""Streams of packed documents, cut into sequences and put in order by arithmetic, so that seeking is free."""
 
+import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +10,11 @@ from typing import Self
 import numpy as np
 
 from torchtrain.datasets.cache import key_of
-from torchtrain.datasets.order import interleave, permute
 from torchtrain.datasets.tokenizer.base import Tokenizer
 from torchtrain.datasets.tokens.shards import Shard, Window
 
 NO_TARGET = -100
+_ROUNDS = 8
 _SCAN = 1 << 17  # tokens read at once in a search
 _MOST_SHOWN = 100_000  # tokens of one document
 
@@ -110,6 +111,34 @@ class Samples:
 
     def _read(self, source: int, index: int) -> Window:
         return self.streams[source].read(index * self.seq_len, (index + 1) * self.seq_len + 1)
+
+
+def permute(index: int, n: int, key: str) -> int:
+    """Where the permutation of range(n) that `key` picks sends `index`.
+
+    A Feistel network permutes a power of four; applying it again until the result is below n permutes range(n).
+    """
+    half = max(2, ((n - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for round_ in range(_ROUNDS):
+            noise = hashlib.blake2b(f"{key} {round_} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(noise)) & mask
+        index = left << half | right
+        if index < n:
+            return index
+
+
+def interleave(position: int, weights: Sequence[int]) -> tuple[int, int]:
+    """The source whose turn it is, and how many turns it has had. Each sum(weights) turns give each its weight."""
+    rest = sum(weights)
+    for source, weight in enumerate(weights):
+        turns = position * weight // rest
+        if (position + 1) * weight // rest > turns:
+            return source, turns
+        position, rest = position - turns, rest - weight
+    raise AssertionError("the last source takes every turn that is left")
 
 
 def show_documents(samples: Samples, n: int) -> Iterator[str]:

@@ -1,16 +1,12 @@
 """A model from the hub, into its client's own cache. Processes may call this at once: the client locks each file."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from tqdm import tqdm
 
-from torchtrain.datasets.hub_files import answer_in
-from torchtrain.errors import UserError, import_extra
+from torchtrain.errors import UserError
+from torchtrain.hub import Address, answer_in
 from torchtrain.pretrained.config_json import read_config
 from torchtrain.pretrained.folder import CONFIG, INDEX, SMALL_FILES, WEIGHTS
 from torchtrain.pretrained.weight_files import no_safetensors, weight_files
@@ -25,10 +21,10 @@ class _NoBar(tqdm):
 
 def download_model(name: str, *, weights: bool) -> Path:
     """The folder of `owner/name[@revision]` or of a page's address: settings, tokenizer and, if asked, `weights`."""
-    client = import_extra("huggingface_hub", "hf", f"{name}, which is not a folder here,")
-    address = re.sub(r"^(hf://|https://huggingface\.co/)", "", name).rstrip("/")
-    repo, _, revision = re.sub(r"^([^/@]+/[^/@]+)/tree/", r"\1@", unquote(address)).partition("@")
-    with _explained(name, repo):
+    address = Address(name)
+    client, repo = address.client, address.repo
+    revision = "/".join(filter(None, [address.revision, address.path]))  # a model has no path, so a branch has a slash
+    with address.explained():
         small = client.snapshot_download(repo, revision=revision or None, allow_patterns=SMALL_FILES, tqdm_class=_NoBar)
     if not ((folder := Path(small)) / CONFIG).exists():
         raise UserError(f"{name}, or offline its cached copy, has no {CONFIG}. Name a model in transformers' format.")
@@ -36,7 +32,7 @@ def download_model(name: str, *, weights: bool) -> Path:
 
     def fetch(file: str) -> bool:
         """Whether the repository has it."""
-        with _explained(name, repo):
+        with address.explained():
             try:
                 client.hf_hub_download(repo, file, revision=folder.name)  # a snapshot's folder is named for its commit
             except Exception as error:
@@ -53,22 +49,3 @@ def download_model(name: str, *, weights: bool) -> Path:
             if not fetch(file):
                 raise UserError(f"{name} lacks {file}, which its {INDEX} lists. Name another revision.")
     return folder
-
-
-@contextmanager
-def _explained(name: str, repo: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the client's errors have no base in common with those of its HTTP library
-        status, said = answer_in(error)
-        reason = f"the hub answered {status}" if status else "it could not be fetched from the hub"
-        if said := said.strip().partition("\n")[0].rstrip("."):
-            reason += f": {said}"
-        if status in (401, 403, 404):
-            mend = (
-                "Check the name and revision. For a gated or private model, ask for access at "
-                f"https://huggingface.co/{repo}, then set HF_TOKEN or run hf auth login"
-            )
-        else:
-            mend = f"Try again, or run hf download {repo} --local-dir FOLDER where there is a network, and name FOLDER"
-        raise UserError(f"{name} is not a folder here, and {reason}. {mend}.") from None

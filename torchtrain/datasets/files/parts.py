@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
@@ -33,7 +34,8 @@ def find_parts(source: Source, cache: Cache) -> list[Part]:
         is_fresh = any(abs(time.time_ns() - file.changed_ns) < _CLOCK_TICK_NS for file in files)
         return Part(files, digest() if is_fresh else remembered(cache.root / "files" / f"{key_of(files)}.json", digest))
 
-    with ProgressBar(f"Checking {source.name}", sum(file.size for file in source.files), cache.rank) as progress:
+    total = sum(file.size for file in source.files)
+    with closing(ProgressBar(f"Checking {source.name}", total, cache.rank)) as progress:
         return cache.map(identify, list(_groups(source)))
 
 

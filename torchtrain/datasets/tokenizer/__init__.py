@@ -1,4 +1,4 @@
-"""Text to ids. base.py has the interface; load.py and train.py give a tokenizer."""
+"""Text to ids. base.py has the interface; loader.py and train.py give a tokenizer."""
 
 from torchtrain.datasets.tokenizer.base import Tokenizer
 

@@ -1,1 +1,1 @@
-"""Tokens on disk: the shards that build.py caches, and arrays that were made elsewhere."""
+"""Tokens on disk: the shards that tokenise.py caches, and arrays that were made elsewhere."""

@@ -5,25 +5,29 @@ just the shards that are neither there nor being made. That divides even one com
 how an interrupted build goes on.
 """
 
+import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import chain, pairwise, product
 from pathlib import Path
 
 import numpy as np
 
-from torchtrain.datasets.cache import Cache, claim, key_of, recall
+from torchtrain.datasets.cache import Cache, claim, key_of, recall, remembered
 from torchtrain.datasets.files.parts import Part, check_unchanged
 from torchtrain.datasets.files.sources import DataFile, Source
 from torchtrain.datasets.progress_bar import ProgressBar
-from torchtrain.datasets.readers.faults import BadRecord, Tally
+from torchtrain.datasets.readers.faults import Tally
 from torchtrain.datasets.readers.reader import Reader
-from torchtrain.datasets.segments import Segment, cut_text
+from torchtrain.datasets.samples import Stream
+from torchtrain.datasets.segments import Segment
 from torchtrain.datasets.tokenizer.base import Tokenizer
+from torchtrain.datasets.tokens.layout import FIRST_RELEASE, probe, sample_of, segments_of
 from torchtrain.datasets.tokens.shards import CachedShard, write_shard
 from torchtrain.files import replace_text
 from torchtrain.threads import read_ahead
@@ -49,13 +53,12 @@ class _ShardText:
 
 def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache) -> Built:
     """The source's shards in order, and what was left out of them."""
-    keys = [key_of(part.content, source.recipe, tokenizer.fingerprint, SHARD_CHARS) for part in parts]
-    folders = [cache.root / "tokens" / key for key in keys]
+    folders = _folders(source, parts, tokenizer, cache)
     built = {i: done for i, folder in enumerate(folders) if (done := _open(folder))}
     missing = [i for i in cache.staggered(len(parts)) if i not in built]
     if total := sum(parts[i].size for i in missing):
         logger.info("Tokenising %s (%s MB) into %s", source.name, f"{total / 1e6:,.1f}", cache.root)
-    with ProgressBar(f"Tokenising {source.name}", total, cache.rank) as progress:
+    with closing(ProgressBar(f"Tokenising {source.name}", total, cache.rank)) as progress:
         # First the parts that nobody has begun, then a hand with the others.
         for helping, i in product((False, True), missing):
             if i in built:
@@ -68,6 +71,39 @@ def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache:
                     progress.advance(parts[i].size)
     in_order = [built[i] for i in range(len(parts))]
     return [shard for shards, _ in in_order for shard in shards], sum((tally for _, tally in in_order), Tally())
+
+
+def _folders(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache) -> list[Path]:
+    """Each part's place in the cache. Its files are sampled again only when this package's code has changed."""
+    files = sorted(Path(__file__).parents[1].glob("**/[!.]*.py"))
+    code = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    probes = list(map(probe, ("text", "json", "csv", "turns")))  # these also notice code that a script has patched
+
+    def find(part: Part) -> Path:
+        inputs = key_of(part.content, source.recipe, tokenizer.fingerprint, SHARD_CHARS)
+        choose = partial(_key_with_layout, cache.root / "tokens" / inputs, part, source, tokenizer)
+        try:
+            key = remembered(cache.root / "layouts" / f"{key_of(inputs, code, probes)}.json", choose)
+        except OSError:  # a finished cache may be read-only
+            key = choose()
+        return cache.root / "tokens" / key
+
+    return cache.map(find, parts)
+
+
+def _key_with_layout(old_folder: Path, part: Part, source: Source, tokenizer: Tokenizer) -> str:
+    """Version 0.1 made `old_folder`, keyed by the inputs alone. It serves as long as the part reads as it did then."""
+    sample = sample_of(part.files, source.options, tokenizer)
+    check_unchanged(part.files)
+    segments = sample.start + sample.later
+    encoded = tokenizer.encode_segments(segments)
+    marked = [[(token, segment.is_target) for token in ids] for segment, ids in zip(segments, encoded, strict=True)]
+    if (old := _open(old_folder)) and old[0] and sample.probes.items() <= FIRST_RELEASE.items():
+        start = list(chain.from_iterable(marked[: len(sample.start)]))
+        stored = Stream.of("", None, old[0]).read(0, max(1, len(start) + sample.is_whole))  # no token may follow
+        if start == list(zip(stored.tokens.tolist(), stored.is_target.tolist(), strict=True)):
+            return old_folder.name
+    return key_of(old_folder.name, marked, [segment.opens for segment in segments], sample.probes)
 
 
 def _open(folder: Path) -> Built | None:
@@ -87,8 +123,8 @@ def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, repor
             paths.append(path := folder / f"{len(paths)}.shard")
             with claim(path, wait=False) as is_mine:
                 if is_mine and not CachedShard.open(path):
-                    for partial in folder.glob(f"{path.name}.*.partial"):  # of a process that was killed
-                        partial.unlink(missing_ok=True)
+                    for debris in folder.glob(f"{path.name}.*.partial"):  # of a process that was killed
+                        debris.unlink(missing_ok=True)
                     arrays = _encode(text.segments, tokenizer, report, before, text.bytes_read)
                     check_unchanged(text.files)
                     write_shard(path, *arrays)
@@ -106,7 +142,7 @@ def _divide(part: Part, reader: Reader, tokenizer: Tokenizer) -> Iterator[_Shard
     text = _ShardText([])
     for file in part.files:
         text.files.append(file)
-        for segment in _segments(file, reader, tokenizer):
+        for segment in segments_of([file], reader, tokenizer):
             if text.cost >= SHARD_CHARS:
                 text.bytes_read = reader.bytes_read
                 yield text
@@ -120,27 +156,6 @@ def _divide(part: Part, reader: Reader, tokenizer: Tokenizer) -> Iterator[_Shard
 
 def _cost(segment: Segment) -> int:
     return _SEGMENT_COST + (len(segment.content) if isinstance(segment.content, str) else 0)
-
-
-def _segments(file: DataFile, reader: Reader, tokenizer: Tokenizer) -> Iterator[Segment]:
-    bos = [] if tokenizer.bos_id is None else [Segment(tokenizer.bos_id, opens=True)]
-    eos = [] if tokenizer.eos_id is None else [Segment(tokenizer.eos_id)]
-    owed: list[Segment] = []  # a text's EOS, due once the next record shows that the text does not go on
-    for record in reader.records(file):
-        if record.turns:
-            chat = tokenizer.chat  # a template that fails on any turns is no fault of this record
-            try:
-                yield from chat.segments(record.turns, all_targets=reader.options.train_on_prompts)
-            except BadRecord as bad:
-                reader.reject(file, bad, record.line)
-            continue
-        if not (continues := record.continues):
-            yield from owed + bos
-        for piece in cut_text(record.text):
-            yield Segment(piece, continues=continues, opens=not continues and not bos)
-            continues = True
-        owed = eos
-    yield from owed
 
 
 def _encode(

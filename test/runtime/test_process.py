@@ -1,0 +1,90 @@
+"""What a process shows when it fails, and what it is left with after a run."""
+
+import ctypes
+import os
+import platform
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+from support.runs import ROOT
+
+from torchtrain import TorchtrainError, UserError
+from torchtrain.runtime.malloc import keep_freed_memory
+from torchtrain.runtime.peers import Peers
+from torchtrain.runtime.program import program, wanted_traceback
+
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+
+
+def fail_deep_down(error):
+    try:
+        {}["the hidden cause"]
+    except KeyError:
+        raise error from None
+
+
+@pytest.mark.parametrize("setting", ["", "0", "1"])
+@pytest.mark.parametrize("error", [UserError("a mistake"), RuntimeError("CUDA out of memory")])
+def test_the_traceback_of_an_explained_error_is_shown_only_on_request(error, setting, monkeypatch, capsys):
+    monkeypatch.setenv("TORCHTRAIN_TRACEBACK", setting)
+    with pytest.raises(SystemExit), program():
+        fail_deep_down(error)
+    before, _, message = capsys.readouterr().err.rpartition("error: ")
+    assert str(error) in message
+    assert (
+        ("in fail_deep_down" in before and "KeyError: 'the hidden cause'" in before) if setting == "1" else not before
+    )
+
+
+def fail_on_rank_1():
+    peers = Peers(timedelta(seconds=60))
+    with mock.patch.dict(os.environ, TORCHTRAIN_TRACEBACK="1"):
+        with pytest.raises(TorchtrainError) as caught, peers.together("write"):
+            if peers.rank == 1:
+                fail_deep_down(OSError("the disk is full"))
+        return wanted_traceback(caught.value)
+
+
+@pytest.mark.slow
+def test_another_ranks_error_shows_where_it_began(ranks):
+    shown, _ = ranks(2)(fail_on_rank_1)
+    assert "began on rank 1" in shown and "in fail_deep_down" in shown and "the hidden cause" in shown
+
+
+@needs_glibc
+def test_large_blocks_go_back_to_the_system_again_after_a_run():
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+
+    def is_kept():
+        libc.free(address := libc.malloc(1 << 30))
+        with open("/proc/self/maps") as maps:
+            spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps]
+        return any(start <= address + (1 << 29) < stop for start, stop in spans)
+
+    with keep_freed_memory("cpu"):
+        assert is_kept()
+    assert not is_kept()
+
+
+@needs_glibc
+def test_a_lone_rank_gets_mallocs_setting_and_signals_from_a_launcher_without_torch():
+    rank = (
+        "import os, signal, sys, time; signal.signal(signal.SIGTERM, lambda *_: sys.exit(7));"
+        "print(os.environ['GLIBC_TUNABLES'], flush=True); time.sleep(60)"
+    )
+    launcher = (
+        "import sys; from torchtrain import load_config; from torchtrain.launch import local;"
+        "import torchtrain.runtime.malloc as malloc; malloc.has_gpu_files = lambda: False;"
+        "assert local.count_processes(load_config([]), 1) == 1 and 'torch' not in sys.modules;"
+        f"sys.exit(local.launch_alone(['-c', {rank!r}]))"
+    )
+    variables = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
+    with subprocess.Popen([sys.executable, "-c", launcher], cwd=ROOT, env=variables, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"glibc.malloc.tcache_count=0\n"
+        process.send_signal(signal.SIGUSR1)
+        assert process.wait(30) == 7
