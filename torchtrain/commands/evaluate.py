@@ -11,6 +11,7 @@ from torchtrain.parallelisms import ParallelDims
 from torchtrain.pretrained.model_source import ModelSource, open_source
 from torchtrain.runtime.device import set_up_device
 from torchtrain.runtime.environment import Ranks
+from torchtrain.runtime.malloc import keep_freed_memory
 from torchtrain.runtime.peers import join_job
 from torchtrain.runtime.prefetch import prefetch
 from torchtrain.training.validation import measure_loss
@@ -27,7 +28,7 @@ def evaluate(name: str, config: JobConfig) -> dict[str, Any]:
     ranks, degrees = Ranks.from_environment(), config.parallelism
     dims = ParallelDims(degrees.dp_size(ranks.size), degrees.tensor_parallel_degree, ranks.size)
     device = set_up_device(config.job.device, ranks)
-    with join_job(device, ranks, config.job.timeout_seconds) as peers:
+    with keep_freed_memory(device.type), join_job(device, ranks, config.job.timeout_seconds) as peers:
         source = open_source(name, peers)
         config = _completed(config, name, source)
         training, shape = config.training, shape_of_source(config.model, source.shape)

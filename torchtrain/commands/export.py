@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from torchtrain.checkpoint.store import flush
 from torchtrain.errors import TorchtrainError, UserError
-from torchtrain.pretrained.config_json import config_json
+from torchtrain.files import flush
+from torchtrain.pretrained.config_json import check_stated, config_json
 from torchtrain.pretrained.folder import CONFIG, GENERATION_CONFIG, SMALL_FILES, write_json
 from torchtrain.pretrained.model_source import open_source
 from torchtrain.pretrained.tokenizer_files import write_tokenizer
@@ -33,6 +33,7 @@ def export(
         stops = source.stop_ids(tokenizer)
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
         write_json(folder / CONFIG, config_json(source.shape, context_length, dtype) | ids)
+        check_stated(folder, source.shape)
         write_json(folder / GENERATION_CONFIG, source.generation | ids | {"pad_token_id": stops[0] if stops else None})
         # Only a model that was trained here can have learnt our layout of instructions.
         write_tokenizer(tokenizer, folder, context_length, add_template=source.config is not None)

@@ -121,6 +121,14 @@ def config_json(shape: LlamaConfig, context_length: int, dtype: str) -> dict[str
     }
 
 
+def check_stated(folder: Path, shape: LlamaConfig) -> None:
+    """A switch that `config_json` leaves out would be exported as another model."""
+    stated = vars(read_config(folder)[0])
+    for key, value in (vars(shape) | {"n_kv_heads": shape.kv_heads}).items():
+        if key != "depth_init" and stated[key] != value:
+            raise UserError(f"{CONFIG} cannot state model.{key} = {value}. Give it a key in {__file__}.")
+
+
 def _not_computed(path: Path, key: str, value: Any, computed: str) -> UserError:
     return UserError(
         f"{path} has {key} = {json.dumps(value)[:200]}, but torchtrain computes only {key} = {computed}. "

@@ -1,12 +1,11 @@
 """A model's tokenizer files: found in its folder, and written so that AutoTokenizer gives our ids."""
 
 import codecs
-import json
 from pathlib import Path
 from typing import Any
 
 from torchtrain.datasets import Tokenizer, load_tokenizer
-from torchtrain.datasets.tokenizer.chat import HEADINGS
+from torchtrain.datasets.tokenizer.chat import PLAIN_TEMPLATE
 from torchtrain.errors import UserError
 from torchtrain.pretrained.folder import (
     ADDED_TOKENS,
@@ -20,13 +19,6 @@ from torchtrain.pretrained.folder import (
     write_json,
 )
 from torchtrain.pretrained.from_sentencepiece import tokenizer_json
-
-# How `ChatFormat` lays out turns for a tokenizer with no template of its own.
-_PLAIN_TEMPLATE = (
-    "{% set headings = " + json.dumps(HEADINGS) + " %}{{ bos_token or '' }}{% for message in messages %}"
-    "{{ headings[message.role] + message.content + ((eos_token or '') if message.role == 'assistant' else '\\n\\n') }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ headings.assistant }}{% endif %}"
-)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -65,7 +57,7 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int, *, 
         write_json(folder / TOKENIZER, content)
     settings = _settings(tokenizer, folder) | {"model_max_length": context_length}
     if add_template and not tokenizer.chat_template:
-        settings["chat_template"] = _PLAIN_TEMPLATE
+        settings["chat_template"] = PLAIN_TEMPLATE
     write_json(folder / TOKENIZER_CONFIG, settings)
     (folder / SPECIAL_TOKENS).unlink(missing_ok=True)  # it would override those settings
 
