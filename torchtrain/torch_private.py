@@ -1,7 +1,20 @@
 """All that torchtrain uses of torch's private names. After an upgrade of torch, look here first."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch._guards import active_fake_mode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "active_fake_mode", "tree_leaves"]
 
 
 def split_axis(axis: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
@@ -18,3 +31,35 @@ def shard_offsets(x: Tensor) -> list[int]:
 def own_shard(x: Tensor) -> Tensor:
     """`to_local()` with no autograd node, for code that runs below autograd."""
     return getattr(x, "_local_tensor", x)
+
+
+def group_of(op: Any, args: Any) -> dist.ProcessGroup | None:
+    """The group that an operator runs on, if it is a collective."""
+    if op.namespace == "c10d":
+        return dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
+    if op.namespace == "_c10d_functional" and isinstance(args[-1], str):
+        return dist.distributed_c10d._resolve_process_group(args[-1])  # type: ignore[arg-type]
+    return None
+
+
+@contextmanager
+def fake_process_group(rank: int, world_size: int) -> Iterator[None]:
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    excepthook = sys.excepthook  # which each group would wrap once more
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = excepthook
+        _clear_sharding_prop_cache()  # it would give an equal mesh of a later job these dead groups
+
+
+@contextmanager
+def fused_norm_on_cpu() -> Iterator[None]:
+    """For fake tensors, which never call the kernel. Where there is one, as on CUDA, torch keeps the norm whole."""
+    with torch.library._scoped_library("aten", "IMPL") as aten:
+        aten.impl("_fused_rms_norm", lambda *_: NotImplemented, "CPU")
+        yield

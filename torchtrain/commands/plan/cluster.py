@@ -4,21 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from torchtrain.errors import UserError
+from torchtrain.metrics.hardware import GIB, GPU_GIB
 
-GIB = 2**30
 # Left for what is not a tensor: the CUDA context, NCCL's buffers, kernels' workspaces and the allocator's gaps.
 MARGIN = 0.15
-# What a program can have, rounded down. For some cards that is less than the size that they are sold by.
-GPU_GIB = {
-    "a100-40gb": 39,
-    "a100-80gb": 79,
-    "h100-80gb": 79,
-    "h200-141gb": 139,
-    "b200-180gb": 178,
-    "l4-24gb": 22,
-    "l40s-48gb": 44,
-    "mi300x-192gb": 191,
-}
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchtrain.builder import shape_of_source
 from torchtrain.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from torchtrain.checkpoint.named import checkpoint_at
 from torchtrain.commands.plan import report
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.layout import Job
-from torchtrain.commands.plan.memory import memory
+from torchtrain.commands.plan.memory import memory, traffic
 from torchtrain.commands.plan.rows import cost, fewest_gpus, fits, largest_micro_batch, layouts, recommend
-from torchtrain.commands.plan.traffic import traffic
+from torchtrain.commands.plan.simulate import simulate
 from torchtrain.config import JobConfig
 from torchtrain.config.degrees import check_vocabulary
 from torchtrain.config.flavors import LlamaConfig
@@ -27,9 +28,9 @@ _SIMULATED_MICRO_BATCHES = 2
 def plan(config: JobConfig, cluster: Cluster, *, simulated_rank: int | None = None, as_json: bool = False) -> None:
     job = Job.of(config, model_shape(config), cluster.gpus)
     own = _layout(job) if config.parallelism.data_parallel_degree in (-1, job.dp) else None
-    jobs, best = layouts(job, cluster.gpus), recommend(job, cluster)
     if simulated_rank is not None:
         _check_simulation(config, job, simulated_rank, cluster.gpus)
+    jobs, best = layouts(job, cluster.gpus), recommend(job, cluster)
     if best and _layout(best) not in map(_layout, jobs):
         jobs.insert(0, best)
     least = cost(best, cluster) if best else min(cost(each, cluster) for each in jobs)
@@ -51,7 +52,7 @@ def plan(config: JobConfig, cluster: Cluster, *, simulated_rank: int | None = No
     if simulated_rank is not None:
         sys.stdout.flush()
         (row,) = (row for row in rows if row["configured"])
-        row["simulation"] = _simulation(config, job, simulated_rank)
+        row["simulation"] = _simulation(job, simulated_rank)
         if not as_json:
             print(f"\n{report.simulation(row)}")
     if as_json:
@@ -67,9 +68,9 @@ def model_shape(config: JobConfig) -> LlamaConfig:
     place = Path(model.init_from).expanduser()
     try:
         if checkpoint := checkpoint_at(place):
-            return model.shape(read_manifest(checkpoint).shape)
+            return shape_of_source(model, read_manifest(checkpoint).llama_shape(checkpoint))
         if (place / CONFIG).exists():
-            return model.shape(read_config(place)[0])
+            return shape_of_source(model, read_config(place)[0])
     except (DamagedCheckpoint, OSError) as error:
         raise UserError(f'cannot read model.init_from = "{model.init_from}": {error}.') from None
     raise UserError(
@@ -115,11 +116,9 @@ def _check_simulation(config: JobConfig, job: Job, rank: int, gpus: int) -> None
     check_vocabulary(job.shape.vocab_size, job.tp)
 
 
-def _simulation(config: JobConfig, job: Job, rank: int) -> dict[str, Any]:
-    from torchtrain.commands.plan.simulate import simulate
-
-    job = job.shortened(_SIMULATED_MICRO_BATCHES)
-    measured = simulate(config, job, rank)
+def _simulation(job: Job, rank: int) -> dict[str, Any]:
+    job = job.with_batch(min(job.n_micro_batches, _SIMULATED_MICRO_BATCHES), job.rows)
+    measured = simulate(job, rank)
     return {
         "rank": rank,
         "micro_batches": job.n_micro_batches,

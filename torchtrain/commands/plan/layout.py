@@ -1,16 +1,21 @@
 """What decides a step's memory and traffic."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from torchtrain.config import JobConfig
 from torchtrain.config.degrees import share
 from torchtrain.config.flavors import LlamaConfig
-from torchtrain.config.schema import ActivationCheckpoint
+from torchtrain.config.schema import ActivationCheckpoint, Precision
+
+# No trace depends on these, or it takes them from the job's own fields.
+_LAYOUT: Any = {"parallelism": True, "training": {"global_batch_size", "micro_batch_size", "activation_checkpoint"}}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    config: JobConfig = field(compare=False)
+    settings: str  # the config without its layout, as text, so that jobs can be the keys of a cache
     shape: LlamaConfig
     seq_len: int
     batch_size: int
@@ -20,8 +25,7 @@ class Job:
     replicas: int
     activation_checkpoint: ActivationCheckpoint
     reshard: bool
-    itemsize: int  # bytes of a number in the computation
-    mask_documents: bool
+    precision: Precision
     device: str
 
     @classmethod
@@ -31,6 +35,8 @@ class Job:
         dp = share(n_ranks, degrees.tensor_parallel_degree)
         batch_size = training.sequences_a_step(dp)
         return cls(
+            config=config,
+            settings=config.model_dump_json(exclude=_LAYOUT),
             shape=shape,
             seq_len=training.seq_len,
             batch_size=batch_size,
@@ -40,8 +46,7 @@ class Job:
             replicas=degrees.data_parallel_replicate_degree,
             activation_checkpoint=training.activation_checkpoint,
             reshard=degrees.reshard_after_forward,
-            itemsize=4 if training.precision == "float32" else 2,
-            mask_documents=config.data.mask_documents,
+            precision="bfloat16" if training.precision == "auto" else training.precision,
             device=device,
         )
 
@@ -49,6 +54,19 @@ class Job:
     def shards(self) -> int:
         """The dp ranks that share one copy of the model."""
         return self.dp // self.replicas
+
+    @property
+    def reshards(self) -> bool:
+        return self.reshard and self.shards > 1
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.precision == "float32" else 2
+
+    @property
+    def unsharded(self) -> Self:
+        """What all layouts of this job have in common."""
+        return replace(self, dp=1, tp=1, replicas=1, batch_size=1, micro_batch_size=1, activation_checkpoint="none")
 
     @property
     def n_micro_batches(self) -> int:
@@ -59,7 +77,5 @@ class Job:
         """Of each micro-batch, on every rank: one that is short of rows pads."""
         return share(share(self.batch_size, self.dp), self.n_micro_batches)
 
-    def shortened(self, n_micro_batches: int) -> Self:
-        """The same micro-batches, but at most this many."""
-        n_rows = min(self.n_micro_batches, n_micro_batches) * self.rows
-        return replace(self, batch_size=n_rows * self.dp, micro_batch_size=self.rows)
+    def with_batch(self, n_micro_batches: int, rows: int) -> Self:
+        return replace(self, batch_size=n_micro_batches * rows * self.dp, micro_batch_size=rows)

@@ -4,25 +4,39 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
-from torch._guards import active_fake_mode
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from torchtrain.commands.plan.layout import Job
-from torchtrain.commands.plan.traffic import Traffic, sent
-from torchtrain.optim.update import Optimizer
-from torchtrain.parallelisms.reductions import local
+from torchtrain.torch_private import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    active_fake_mode,
+    group_of,
+    own_shard,
+    tree_leaves,
+)
 
 _KINDS = {"gather": "all-gather", "scatter": "reduce-scatter", "reduce": "all-reduce"}
 # These hand on a collective's result, where their fake versions would copy it.
 _SAME_MEMORY = {"_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd"}
+
+
+class Traffic(NamedTuple):
+    """Bytes that one rank sends in a step: `dp` among the ranks that share a copy of the model, `replicas` between."""
+
+    tp: int
+    dp: int
+    replicas: int
+
+
+def sent(kind: str, n_ranks: int, whole_bytes: Any) -> Any:
+    """Collectives count as rings: of n parts, a rank sends all but its own."""
+    return (2 if kind == "all-reduce" else 1) * whole_bytes * (n_ranks - 1) / n_ranks
 
 
 class _PlainOps(TorchDispatchMode):
@@ -64,7 +78,8 @@ class Measurement(_PlainOps):
 
     def __init__(self) -> None:
         super().__init__()
-        self._live_bytes = self.peak_bytes = 0
+        self._live: Any = 0
+        self.peak_bytes = 0
         self.collectives: Counter[tuple[str, tuple[int, ...], int]] = Counter()
         self._sizes: dict[int, int] = {}
         self._freed: list[int] = []
@@ -93,39 +108,47 @@ class Measurement(_PlainOps):
     def traffic(self, job: Job) -> Traffic:
         totals = dict.fromkeys(Traffic._fields, 0)
         for each in self.by_axis(job):
-            totals[each["axis"]] += each["calls"] * sent(each["kind"], each["ranks"], each["bytes"])
+            totals[each["axis"]] += round(each["calls"] * sent(each["kind"], each["ranks"], each["bytes"]))
         return Traffic(**totals)
 
-    def count(self, storage: UntypedStorage) -> None:
+    def parts(self, size: int) -> Any:
+        """What a storage of this size adds to `live()`."""
+        return size
+
+    def live(self) -> Any:
         while self._freed:
-            self._live_bytes -= self._sizes.pop(self._freed.pop())
-        if (key := id(storage)) not in self._sizes:
+            self._live = self._live - self.parts(self._sizes.pop(self._freed.pop()))
+        return self._live
+
+    def count(self, storage: UntypedStorage) -> None:
+        live, size = self.live(), storage.nbytes()
+        if (before := self._sizes.get(key := id(storage))) is None:
             weakref.finalize(storage, self._freed.append, key)  # perhaps from a collective's thread
-        self._live_bytes += storage.nbytes() - self._sizes.get(key, 0)
-        self._sizes[key] = storage.nbytes()
-        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+        if size != before:
+            self._live, self._sizes[key] = live + self.parts(size) - self.parts(before or 0), size
+            self.peak_bytes = max(self.peak_bytes, sum(self._sizes.values()))
+
+    @contextmanager
+    def counting(self, tensors: Any) -> Iterator[Self]:
+        """Measure the block, with these tensors counted as live from the start."""
+        for x in tree_leaves([*tensors]):
+            self.count(own_shard(x).untyped_storage())
+        resize = UntypedStorage.resize_
+
+        def counted_resize(storage: UntypedStorage, size: int) -> UntypedStorage:
+            resize(storage, size)  # no operator, but how FSDP frees gathered weights and makes room for them again
+            self.count(storage)
+            return storage
+
+        with replaced(UntypedStorage, "resize_", counted_resize), self:
+            yield self
 
 
 @contextmanager
-def measuring(optimizer: Optimizer) -> Iterator[Measurement]:
-    """Measure the block, with the optimizer's weights and state counted as live from the start."""
-    measurement, resize = Measurement(), UntypedStorage.resize_
-    for x in tree_leaves((optimizer.parameters, optimizer.state_dict())):
-        measurement.count(local(x).untyped_storage())
-
-    def counted_resize(storage: UntypedStorage, size: int) -> UntypedStorage:
-        resize(storage, size)  # no operator, but how FSDP frees gathered weights and makes room for them again
-        measurement.count(storage)
-        return storage
-
-    with mock.patch.object(UntypedStorage, "resize_", counted_resize), measurement:
-        yield measurement
-
-
-def group_of(op: Any, args: Any) -> dist.ProcessGroup | None:
-    """The group that an operator runs on, if it is a collective."""
-    if op.namespace == "c10d":
-        return dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
-    if op.namespace == "_c10d_functional" and isinstance(args[-1], str):
-        return dist.distributed_c10d._resolve_process_group(args[-1])  # type: ignore[arg-type]
-    return None
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -1,11 +1,15 @@
-"""The tensor bytes on the first rank, which has the largest shards, at each moment that can be a step's peak."""
+"""A step's memory and traffic on the first rank, which has the largest shards: the trace, with FSDP laid over it."""
 
-from collections.abc import Iterator
+import math
+from functools import cache
 from typing import NamedTuple
 
-from torchtrain.commands.plan.activations import activations
+import numpy as np
+
 from torchtrain.commands.plan.layout import Job
-from torchtrain.commands.plan.weights import units
+from torchtrain.commands.plan.measure import Traffic, sent
+from torchtrain.commands.plan.trace import outline, trace
+from torchtrain.config.chunks import CHUNK_TOKENS
 from torchtrain.config.degrees import share
 
 
@@ -19,86 +23,68 @@ class Memory(NamedTuple):
     peak: int
 
 
+class _Unit(NamedTuple):
+    """Bytes of an FSDP unit: this rank's shards, and the whole as it is gathered and as it is reduced."""
+
+    weights: int
+    gradients: int
+    moments: int
+    gathered: int
+    reduced: int
+
+
+@cache
+def _units(job: Job) -> tuple[dict[str, _Unit], _Unit]:
+    """Each unit, and the sum over the whole model. FSDP pads a parameter's first dimension to split it evenly."""
+    units, copies = {}, outline(job.unsharded).copies
+    for name, parameters in trace(job).parameters.items():
+        shards = [(share(shape[0], job.shards) * math.prod(shape[1:]), sizes) for shape, sizes in parameters]
+        state = sum((numel * np.append(sizes, job.itemsize) for numel, sizes in shards), np.zeros(4))
+        units[name] = _Unit(*map(round, [*state[:3], *state[[3, 1]] * job.shards * (job.dp > 1)]))
+    return units, _Unit(*map(int, sum(copies[name] * np.array(unit) for name, unit in units.items())))
+
+
 def memory(job: Job) -> Memory:
-    shard = units(job).total * 4 // job.shards
-    peak = 3 * shard + max(_without_fsdp(job) if job.dp == 1 else _with_fsdp(job))
-    return Memory(shard, shard, 2 * shard, job.shape.n_layers * activations(job).block, peak)
+    stages, (units, total) = trace(job).stages, _units(job.with_batch(1, 1))
+    fsdp, accumulates, root = job.dp > 1, job.n_micro_batches > 1, units[""]
+    chunk = min(job.rows * job.seq_len, CHUNK_TOKENS[job.device])
+    scale = np.array([1, job.rows, chunk, -(accumulates and not fsdp)])  # added to earlier gradients, new ones go
+    earlier = total.gradients if fsdp else sum(stage.copies * stage.live[-1, 3] for stage in stages)
+    live = total.weights + total.moments + earlier * accumulates + root.gathered
+    # Forward frees each unit's weights but the last's, and backward gathers them again, one unit ahead.
+    order = [stage.unit for stage in stages if stage.unit and not stage.backward for _ in range(stage.copies)]
+    freed = [units[name].gathered * job.reshards for name in order[:-1]] + [0]
+    # `held` is the last collective's buffer, which FSDP keeps until the next one, and `ahead` the prefetched weights.
+    peak, activations, held, ahead, position = 0, 0, root.gathered * (job.shards > 1), 0, 0
+    for stage in stages:
+        unit, growth = units[stage.unit], stage.live @ scale
+        most, net, gradients = growth.max().item(), growth[-1].item(), stage.live[-1, 3].item()
+        for _ in range(stage.copies):
+            if not stage.unit or not fsdp:
+                peak, live = max(peak, live + held + ahead + most), live + net
+            elif not stage.backward:
+                live, buffer = live + unit.gathered, unit.gathered * (job.shards > 1)
+                peak = max(peak, live + buffer + max(held, most))
+                live, held, position = live + net - freed[position], buffer, position + 1
+            else:
+                held, position = held * (position < len(order)), position - 1
+                live, ahead = live + freed[position], freed[position - 1]
+                peak = max(peak, live + held + ahead + most)
+                live += net - unit.gathered - gradients
+                # The gradients are copied to float32, and dropped before there is room for their shard of the sum.
+                peak = max(peak, live + ahead + unit.reduced + max(gradients, unit.gradients))
+                live, held = live + unit.gradients * (not accumulates), unit.reduced
+        activations += stage.copies * net * (stage.unit.startswith("layers.") and not stage.backward)
+    peak = max(peak, live - root.gathered + root.reduced)
+    return Memory(*total[:3], round(activations), round(peak))
 
 
-def _with_fsdp(job: Job) -> Iterator[int]:
-    size, active, n_layers, item = units(job), activations(job), job.shape.n_layers, job.itemsize
-    head, tied = size.head or size.embedding, job.shape.tie_embeddings
-    reshard = job.reshard and job.shards > 1
-    one_block = size.block * item if reshard else 0  # gathered, where `base` does not have them all
-    buffer = item if job.shards > 1 else 0  # an all-gather's output, from which the weights are copied
-
-    def base(n_blocks: int, reduced: int) -> int:
-        """With this many blocks between their forward and backward, and this many gradients finished."""
-        gradients = (size.total if job.n_micro_batches > 1 else reduced) * 4 // job.shards
-        gathered = size.embedding + (0 if reshard else n_blocks * size.block)
-        return gradients + n_blocks * active.block + gathered * item
-
-    def reducing(unit: int) -> int:
-        """A gradient is copied to float32, and dropped before there is room for its shard of the sum."""
-        return unit * 4 + max(unit * item, unit * 4 // job.shards)
-
-    # Forward gathers the last block, then the head, each while the buffer before is still held.
-    yield base(n_layers - 1, 0) + size.block * (item + buffer) + (size.block if n_layers > 1 else 0) * buffer
-    yield base(n_layers, 0) + size.block * buffer + size.head * (item + buffer)
-    # The loss, its backward, and the reduce-scatter of the head's gradient.
-    at_head = base(n_layers, 0) + size.head * item + one_block
-    yield at_head + (size.block * buffer if tied else size.head * buffer - one_block) + active.loss + _fused(head, item)
-    yield at_head + 2 * head * item + active.head_backward
-    yield base(n_layers, 0) + one_block + reducing(size.head) + active.head_backward
-    # A block's backward: early, late, and its reduce-scatter. Those between the ends lie on a line.
-    waiting = head * item if tied else 0  # the head's gradient, until the embedding's joins it
-    for done in {0, min(1, n_layers - 1), max(0, n_layers - 2), n_layers - 1}:
-        left = n_layers - done - 1
-        now = base(left, size.head + done * size.block) + waiting + (one_block if left else 0)
-        # The last reduce-scatter's input is held until the next one starts.
-        computing = now + size.block * item + (size.block if done else size.head) * 4
-        yield computing + active.backward + _widest_matrix(job) * item
-        yield computing + size.block * item + 3 * active.stream
-        yield now + reducing(size.block) + active.stream
-    # The embedding's backward, and its reduce-scatter.
-    at_end = base(0, size.total - size.embedding)
-    yield at_end + size.block * 4 + waiting + _embedding_gradient(job, item)
-    yield at_end - size.embedding * item + reducing(size.embedding)
-
-
-def _without_fsdp(job: Job) -> Iterator[int]:
-    size, active, n_layers, item = units(job), activations(job), job.shape.n_layers, job.itemsize
-    head, tied = size.head or size.embedding, job.shape.tie_embeddings
-    cast = item if item < 4 else 0  # each product makes a 16-bit copy of its weight, and keeps it like an activation
-    kept = active.block + (size.block * cast if job.activation_checkpoint == "none" else 0)
-    # With no FSDP to shard it over tp, an untied embedding's gradient stays whole until the update.
-    gradients = size.total + (0 if tied else job.shape.vocab_size * job.shape.dim - size.embedding)
-
-    def base(n_blocks: int, finished: int) -> int:
-        waiting = head if tied and finished else 0
-        return 4 * (gradients + waiting if job.n_micro_batches > 1 else finished) + n_blocks * kept
-
-    yield base(n_layers, 0) + active.loss + head * cast + _fused(head, item)
-    yield base(n_layers, 0) + active.head_backward + head * (4 + item)
-    for done in (0, n_layers - 1):
-        now = base(n_layers - done - 1, head + done * size.block)
-        yield now + active.backward + size.block * cast + _widest_matrix(job) * 4
-    yield base(0, head + n_layers * size.block) + _embedding_gradient(job, 4)
-
-
-def _fused(head: int, item: int) -> int:
-    """The loss's forward sums the head's gradient in float32, from 16-bit parts if the weight is 16-bit."""
-    return head * (4 if item == 4 else 6)
-
-
-def _widest_matrix(job: Job) -> int:
-    return job.shape.dim * share(max(job.shape.dim, job.shape.hidden_dim), job.tp)
-
-
-def _embedding_gradient(job: Job, item: int) -> int:
-    """Each tp rank forms the whole vocabulary's, then copies its rows out. A tied one is then added to the head's."""
-    shape = job.shape
-    own = share(shape.vocab_size, job.tp) * shape.dim * item
-    whole = shape.vocab_size * shape.dim * item
-    stream = job.rows * job.seq_len * shape.dim * item
-    return whole + max(stream, own * ((job.tp > 1) + shape.tie_embeddings))
+def traffic(job: Job) -> Traffic:
+    """An all-gather and a reduce-scatter of one size cost the same, so they are added up."""
+    stages, (units, total) = trace(job).stages, _units(job.with_batch(1, 1))
+    tp = round(sum(stage.copies * stage.sent @ (1, job.rows, job.rows * job.seq_len, 0) for stage in stages))
+    last = next(stage.unit for stage in stages if stage.backward and stage.unit)
+    again = (total.gathered - units[""].gathered - units[last].gathered) * job.reshards
+    dp = round(sent("all-gather", job.shards, total.gathered + again + total.reduced))
+    replicas = round(sent("all-reduce", job.replicas, total.gradients))
+    return Traffic(tp * job.n_micro_batches, dp * job.n_micro_batches, replicas)

@@ -9,6 +9,7 @@ from torchtrain.commands.plan.cluster import GIB, MARGIN, Cluster
 from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.memory import Memory
 from torchtrain.commands.plan.rows import FLOPS, MOST_GPUS, NETWORK_BYTES_PER_S, NODE_BYTES_PER_S, RECOMPUTATION
+from torchtrain.commands.plan.trace import outline
 from torchtrain.config import JobConfig
 from torchtrain.config.chunks import CHUNK_TOKENS
 
@@ -24,10 +25,9 @@ _COLUMNS = {
 
 
 def heading(config: JobConfig, job: Job, cluster: Cluster) -> str:
-    precision = config.training.precision.replace("auto", "bfloat16")
     return (
-        f"{config.model.init_from or config.model.flavor}: {job.shape.n_parameters:,} parameters, vocabulary "
-        f"{job.shape.vocab_size:,}, {precision}, steps of {job.batch_size} x {job.seq_len} tokens\n"
+        f"{config.model.init_from or config.model.flavor}: {outline(job.unsharded).n_parameters:,} parameters, "
+        f"vocabulary {job.shape.vocab_size:,}, {job.precision}, steps of {job.batch_size} x {job.seq_len} tokens\n"
         f"{cluster.gpus} x {cluster.gpu_type}, {min(cluster.gpus, cluster.gpus_per_node)} to a node. A row fits if "
         f"its peak is at most {_gib(cluster.usable_bytes)} GiB: {cluster.gib:g} GiB less a margin of {MARGIN:.0%}."
     )
@@ -61,7 +61,7 @@ def notes(config: JobConfig, job: Job) -> str:
     paragraphs = [
         "> is recommended, and * is the config as it stands. Micro 5 x 4 is five micro-batches of four sequences.",
         f"The peak counts tensors in eager mode, with the loss in chunks of {CHUNK_TOKENS[job.device]} tokens. The "
-        "margin is for the CUDA context, NCCL and the allocator. The formulas were checked on CPUs, never on a GPU."
+        "margin is for the CUDA context, NCCL and the allocator. The method was checked on CPUs, never on a GPU."
         + " training.compile is on, and is not modelled: the compiler keeps other activations."
         * config.training.compile
         + " The tokenizer was not read: if its size differs, set model.vocab_size."

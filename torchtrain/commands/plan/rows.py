@@ -7,8 +7,8 @@ from typing import get_args
 
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.layout import Job
-from torchtrain.commands.plan.memory import memory
-from torchtrain.commands.plan.traffic import traffic
+from torchtrain.commands.plan.memory import memory, traffic
+from torchtrain.commands.plan.trace import outline
 from torchtrain.config.degrees import divisors, share, splits_vocabulary
 from torchtrain.config.schema import ActivationCheckpoint
 
@@ -38,7 +38,7 @@ def largest_micro_batch(job: Job, cluster: Cluster) -> int:
 
     def too_large(rows: int) -> bool:
         n_micro_batches = 2 if rows < own else 1  # from the second on, all gradients are there from the start
-        return not fits(replace(job, batch_size=n_micro_batches * rows * job.dp, micro_batch_size=rows), cluster)
+        return not fits(job.with_batch(n_micro_batches, rows), cluster)
 
     sizes = range(1, own) if too_large(own) else range(own, own + 2**30)
     return sizes.start - 1 + bisect(sizes, False, key=too_large)
@@ -47,7 +47,7 @@ def largest_micro_batch(job: Job, cluster: Cluster) -> int:
 def cost(job: Job, cluster: Cluster) -> float:
     """Computation, padding included, plus all traffic, as if none of it overlapped."""
     tokens = job.n_micro_batches * job.rows * job.seq_len
-    flops = tokens * job.shape.flops_per_token(job.seq_len) / job.tp * RECOMPUTATION[job.activation_checkpoint]
+    flops = tokens * outline(job.unsharded).flops_per_token / job.tp * RECOMPUTATION[job.activation_checkpoint]
     spans = (job.tp, job.tp * job.shards, job.tp * job.dp)
     speeds = (NODE_BYTES_PER_S if cluster.within_a_node(span) else NETWORK_BYTES_PER_S for span in spans)
     return flops / FLOPS + sum(size / speed for size, speed in zip(traffic(job), speeds, strict=True))

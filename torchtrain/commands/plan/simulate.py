@@ -1,58 +1,74 @@
-"""The real training step as one rank of a job, with no other ranks and no memory behind its tensors."""
+"""The real model and training step as one rank of a job, with no other ranks and no memory behind its tensors."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from unittest import mock
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
-from torch.testing._internal.distributed.fake_pg import FakeStore
+import torch.nn.functional as F
+from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.builder import build_model
 from torchtrain.commands.plan.layout import Job
-from torchtrain.commands.plan.measure import FakeFloats, Measurement, measuring
-from torchtrain.config import JobConfig
+from torchtrain.commands.plan.measure import FakeFloats, Measurement, replaced
 from torchtrain.config.chunks import CHUNK_TOKENS
+from torchtrain.models import Llama
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims
 from torchtrain.runtime.prefetch import Batch
+from torchtrain.torch_private import fake_process_group, fused_norm_on_cpu
 from torchtrain.training.step import train_step
 
 
-def simulate(config: JobConfig, job: Job, rank: int) -> Measurement:
-    """One step of `job`, which is of this `config`. This process must have no process group."""
-    training = config.training.model_copy(update={"compile": False})
-    if training.precision == "auto":
-        training.precision = "bfloat16"
-    config = config.model_copy(update={"training": training})
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=job.dp * job.tp)
-    try:
-        mesh = ParallelDims(job.dp, job.tp, job.dp * job.tp).build_mesh("cpu")
-        with _like_a_gpu() if job.device == "cuda" else nullcontext(), FakeFloats():
-            model = build_model(job.shape, config, mesh, torch.device("cpu"))
-            scale_loss = training.precision == "float16"
-            optimizer = Optimizer(model, config.optimizer, max_norm=training.max_norm, scale_loss=scale_loss)
-            batches = [_batch(job) for _ in range(job.n_micro_batches)]
-            with measuring(optimizer) as measurement:
-                train_step(model, optimizer, batches, mesh["dp"], config.optimizer.lr)
-        return measurement
-    finally:
-        dist.destroy_process_group()
-        _clear_sharding_prop_cache()  # it would give an equal mesh of a later job these dead groups
+def simulate(job: Job, rank: int) -> Measurement:
+    with fake_rank(job, rank) as (model, mesh), FakeFloats(), loss_chunk(CHUNK_TOKENS[job.device]):
+        model.to_empty(device="cpu")
+        optimizer, batches = optimizer_of(model, job), [fake_batch(job, job.rows) for _ in range(job.n_micro_batches)]
+        with Measurement().counting([*model.parameters(), optimizer.state_dict()]) as measurement:
+            train_step(model, optimizer, batches, mesh["dp"], job.config.optimizer.lr)
+    return measurement
 
 
 @contextmanager
-def _like_a_gpu() -> Iterator[None]:
-    """A GPU's chunks and fused norm. The tensors stay the CPU's, since a torch without CUDA cannot even fake a GPU."""
-    with mock.patch.dict(CHUNK_TOKENS, cpu=CHUNK_TOKENS["cuda"]), torch.library._scoped_library("aten", "IMPL") as aten:
-        # Where it has a kernel, torch does not take the norm apart. Fake tensors never call that kernel.
-        aten.impl("_fused_rms_norm", lambda *_: NotImplemented, "CPU")
+def fake_rank(job: Job, rank: int = 0) -> Iterator[tuple[Llama, DeviceMesh]]:
+    """The model is on the meta device, and the mesh on the CPU: a torch without CUDA cannot even fake a GPU."""
+    config = job.config.model_copy(deep=True)
+    config.training.compile, config.training.precision = False, job.precision
+    config.training.activation_checkpoint = job.activation_checkpoint
+    config.parallelism.data_parallel_replicate_degree = job.replicas
+    with fake_process_group(rank, job.dp * job.tp), ExitStack() as stack:
+        mesh = ParallelDims(job.dp, job.tp, job.dp * job.tp).build_mesh("cpu")
+        if job.device == "cuda":
+            stack.enter_context(fused_norm_on_cpu())
+        if job.device == "cuda" and (config.data.mask_documents or job.precision == "float32"):
+            attend = partial(_with_repeated_heads, F.scaled_dot_product_attention)
+            stack.enter_context(replaced(F, "scaled_dot_product_attention", attend))
+        yield build_model(job.shape, config, mesh, torch.device("meta")), mesh
+
+
+def _with_repeated_heads(attend: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+    """Of CUDA's attention kernels, only the plain 16-bit one takes grouped heads."""
+    k, v = (x if x.size(1) == q.size(1) else x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+    return attend(q, k, v, *args, **kwargs)
+
+
+@contextmanager
+def loss_chunk(n_tokens: int) -> Iterator[None]:
+    before, CHUNK_TOKENS["cpu"] = CHUNK_TOKENS["cpu"], n_tokens
+    try:
         yield
+    finally:
+        CHUNK_TOKENS["cpu"] = before
 
 
-def _batch(job: Job) -> Batch:
-    tokens, targets = torch.zeros(2, job.rows, job.seq_len, dtype=torch.int64)
-    starts = np.arange(job.rows + 1) * job.seq_len
-    return Batch(tokens, targets, starts if job.mask_documents else None)
+def optimizer_of(model: Llama, job: Job) -> Optimizer:
+    max_norm = job.config.training.max_norm
+    return Optimizer(model, job.config.optimizer, max_norm=max_norm, scale_loss=job.precision == "float16")
+
+
+def fake_batch(job: Job, rows: int) -> Batch:
+    tokens, targets = torch.zeros(2, rows, job.seq_len, dtype=torch.int64)
+    one_by_one = job.config.data.mask_documents and job.device == "cpu"  # a GPU takes all documents in one call
+    return Batch(tokens, targets, np.arange(rows + 1) * job.seq_len if one_by_one else None)
