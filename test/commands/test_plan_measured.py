@@ -1,4 +1,4 @@
-"""The plan's formulas against real runs on gloo ranks, and against simulations of large jobs."""
+"""The plan against real runs on gloo ranks, and against simulations of large jobs."""
 
 import json
 import sys
@@ -12,13 +12,11 @@ import torch.distributed as dist
 from support.runs import ROOT, as_file, run, small
 
 from torchtrain import train
-from torchtrain.commands.plan import measure
 from torchtrain.commands.plan.command import model_shape
 from torchtrain.commands.plan.layout import Job
-from torchtrain.commands.plan.measure import Measurement, measuring
-from torchtrain.commands.plan.memory import memory
+from torchtrain.commands.plan.measure import Measurement
+from torchtrain.commands.plan.memory import memory, traffic
 from torchtrain.commands.plan.simulate import simulate
-from torchtrain.commands.plan.traffic import traffic
 from torchtrain.training.step import train_step
 
 PEAK, TRAFFIC = 0.10, 0.02
@@ -82,16 +80,13 @@ def train_measured(config):
     job, figures = cpu_job(config, dist.get_world_size()), {}
 
     def measured_step(model, optimizer, *rest):
-        with measuring(optimizer) as measurement:
+        with Patient().counting([*model.parameters(), optimizer.state_dict()]) as measurement:
             start = measurement.peak_bytes
             result = train_step(model, optimizer, *rest)
         figures.update(peak=measurement.peak_bytes, traffic=measurement.traffic(job), start=start)
         return result
 
-    with (
-        mock.patch("torchtrain.training.loop.train_step", measured_step),
-        mock.patch.object(measure, "Measurement", Patient),
-    ):
+    with mock.patch("torchtrain.training.loop.train_step", measured_step):
         train(config)
     return figures
 
@@ -139,7 +134,7 @@ def test_a_simulation_measures_what_the_real_run_does(ranks, tmp_path, name):
     config = config_of(tmp_path, **settings)
     real, job = ranks(n_ranks)(train_measured, config), cpu_job(config, n_ranks)
     for rank in {0, n_ranks - 1}:
-        simulated = simulate(config, job, rank)
+        simulated = simulate(job, rank)
         print(f"simulated peak {simulated.peak_bytes / real[rank]['peak'] - 1:+.1%}")
         assert simulated.peak_bytes == pytest.approx(real[rank]["peak"], rel=0.03)
         assert simulated.traffic(job) == real[rank]["traffic"]
@@ -150,7 +145,7 @@ def test_a_simulation_measures_what_the_real_run_does(ranks, tmp_path, name):
 def test_the_plan_foretells_a_simulated_gpu_with_its_fused_norm(tmp_path, n_ranks, tp, mode):
     config = config_of(tmp_path, tp=tp, mode=mode, precision="bfloat16", seq_len=8192, batch=16)
     job = Job.of(config, model_shape(config), n_ranks)
-    simulated = simulate(config, job, 0)
+    simulated = simulate(job, 0)
     assert_planned(job, simulated.peak_bytes, simulated.traffic(job))
 
 

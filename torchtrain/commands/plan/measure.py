@@ -45,7 +45,8 @@ class _PlainOps(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (Tensor, FakeTensor) for kind in types):
             return NotImplemented  # a DTensor's operator comes back as the plain ones that it is made of
-        if active_fake_mode():  # DTensor works out a result's shape on whole tensors, which never exist
+        # prim's only ask for a tensor's device. DTensor works out a result's shape on whole tensors, which never exist.
+        if op.namespace == "prim" or active_fake_mode():
             return op(*args, **(kwargs or {}))
         return self.run(op, args, kwargs or {})
 

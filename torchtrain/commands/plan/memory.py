@@ -9,8 +9,8 @@ import numpy as np
 from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import Traffic, sent
 from torchtrain.commands.plan.trace import outline, trace
-from torchtrain.config.chunks import CHUNK_TOKENS
 from torchtrain.config.degrees import share
+from torchtrain.models.loss import CHUNK_TOKENS
 
 
 class Memory(NamedTuple):

@@ -11,7 +11,7 @@ from torchtrain.commands.plan.memory import Memory
 from torchtrain.commands.plan.rows import FLOPS, MOST_GPUS, NETWORK_BYTES_PER_S, NODE_BYTES_PER_S, RECOMPUTATION
 from torchtrain.commands.plan.trace import outline
 from torchtrain.config import JobConfig
-from torchtrain.config.chunks import CHUNK_TOKENS
+from torchtrain.models.loss import CHUNK_TOKENS
 
 Row = dict[str, Any]
 _WIDTH = 120

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtrain.builder import build_model
 from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import FakeFloats, Measurement, replaced
-from torchtrain.config.chunks import CHUNK_TOKENS
 from torchtrain.models import Llama
+from torchtrain.models.loss import CHUNK_TOKENS
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims
 from torchtrain.runtime.prefetch import Batch
