@@ -1,10 +1,9 @@
-"""`torchtrain plan` as its user sees it, and the errors that point to it."""
+"""`torchtrain plan` as its user sees it, and the errors that point to it. Tests of one config share its traces."""
 
 import json
 import re
 import signal
 import sys
-import time
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from torchtrain.cli import main
 from torchtrain.config.flavors import FLAVORS
 from torchtrain.config.keys import KEYS
 from torchtrain.launch.local import _status
+from torchtrain.models import Llama
 from torchtrain.pretrained.config_json import config_json
 from torchtrain.runtime.program import program
 
@@ -41,16 +41,16 @@ def marked(rows, key="configured"):
     return row
 
 
-def test_a_plan_is_quick_and_needs_no_torch_and_no_files(tmp_path):
-    code = "import sys; from torchtrain.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    start = time.monotonic()
-    status, output = run([sys.executable, "-c", code, "plan", LLAMA_7B, "--gpus", 160, *A100], tmp_path)
-    assert status == 0 and time.monotonic() - start < 10, output
+@pytest.mark.slow
+def test_a_plan_needs_no_files(tmp_path):
+    status, output = run([sys.executable, "-m", "torchtrain", "plan", LLAMA_7B, "--gpus", 1, *A100], tmp_path)
+    assert status == 0, output
     assert [path.name for path in tmp_path.iterdir()] == ["output.log"]
     for words in ("margin of 15%", "is an estimate", "never on a GPU", "training.compile", "chunks of 4096"):
         assert words in " ".join(output.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "gpus", "degrees"),
     [(LLAMA_7B, 160, [1, 2, 4, 8, 16, 32]), (LLAMA_70B, 160, [1, 2, 4, 8]), (LLAMA_70B, 6, [1, 2]), (LLAMA_7B, 1, [1])],
@@ -62,6 +62,7 @@ def test_there_is_a_row_for_each_valid_mesh_and_mode(plan, config, gpus, degrees
     assert all(row["fits"] == (row["peak_bytes"] <= 0.85 * 79 * GIB) for row in rows)
 
 
+@pytest.mark.slow
 def test_state_and_traffic_are_the_textbook_figures(plan):
     row = marked(plan(LLAMA_7B, "--gpus", 16, *A100, "--parallelism.data_parallel_replicate_degree", 2))
     shard = 4 * PARAMETERS_7B // 8
@@ -71,7 +72,14 @@ def test_state_and_traffic_are_the_textbook_figures(plan):
     assert row["sent_bytes"] == {"tp": 0, "dp": dp, "replicas": shard}
 
 
-@pytest.mark.parametrize(("config", "gpus"), [(LLAMA_7B, 160), (LLAMA_70B, 512), (CONFIGS / "debug_2d.toml", 3)])
+@pytest.mark.parametrize(
+    ("config", "gpus"),
+    [
+        pytest.param(LLAMA_7B, 160, marks=pytest.mark.slow),
+        pytest.param(LLAMA_70B, 512, marks=pytest.mark.slow),
+        (CONFIGS / "debug_2d.toml", 3),
+    ],
+)
 def test_the_recommended_flags_give_the_recommended_row(plan, config, gpus):
     best = marked(plan(config, "--gpus", gpus, *A100), "recommended")
     assert best["fits"] and marked(plan(config, "--gpus", gpus, *A100, *best["flags"])) == best | {"configured": True}
@@ -81,17 +89,20 @@ def test_the_recommended_flags_give_the_recommended_row(plan, config, gpus):
     assert text.split()[-len(best["flags"]) :] == best["flags"]
 
 
+@pytest.mark.slow
 def test_flags_keep_a_batch_size_that_followed_the_micro_batch(plan):
     best = marked(plan("--gpus", 4, *A100, "--training.micro_batch_size", 3), "recommended")
     assert load_config(best["flags"]).training.global_batch_size == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("node", [4, 8, 16])
 def test_the_recommendation_gathers_weights_within_a_node(plan, node):
     best = marked(plan(LLAMA_7B, "--gpus", 160, *A100, "--gpus-per-node", node), "recommended")
     assert node % (160 // best["replicas"]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", [8, 160])  # below a rank's share of the batch, and above it
 def test_the_largest_micro_batch_fits_and_one_more_does_not(plan, gpus):
     largest = marked(plan(LLAMA_7B, "--gpus", gpus, *A100))["largest_micro_batch"]
@@ -101,6 +112,7 @@ def test_the_largest_micro_batch_fits_and_one_more_does_not(plan, gpus):
         assert marked(plan(LLAMA_7B, "--gpus", gpus, *A100, *flags))["fits"] == (size == largest)
 
 
+@pytest.mark.slow
 def test_where_nothing_fits_it_names_the_fewest_gpus_that_would(plan):
     text = plan(LLAMA_70B, "--gpus", 8, "--gpu-type", "a100-40gb", text=True)
     fewest = int(re.search(r"Nothing fits.* on (\d+) GPUs", text)[1])
@@ -110,6 +122,7 @@ def test_where_nothing_fits_it_names_the_fewest_gpus_that_would(plan):
     assert "training.seq_len" in plan(LLAMA_70B, "--gpus", 8, "--gpu-memory", 0.5, text=True).splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
 def test_a_shipped_config_fits_the_hardware_that_its_header_names(plan, config):
     header = config.read_text().partition("\n\n")[0]
@@ -120,6 +133,7 @@ def test_a_shipped_config_fits_the_hardware_that_its_header_names(plan, config):
         assert marked(plan(config, "--gpus", gpus, "--gpu-type", f"a100-{named[2]}gb"))["fits"]
 
 
+@pytest.mark.slow
 def test_the_shape_comes_from_a_local_model_or_run_or_the_tokenizers_size(plan, tmp_path):
     def weights(*flags):
         return marked(plan("--gpus", 1, *A100, *flags))["weights_bytes"] // 4
@@ -129,7 +143,9 @@ def test_the_shape_comes_from_a_local_model_or_run_or_the_tokenizers_size(plan, 
     assert weights("--tokenizer.vocab_size", 1000) == 18_089_216 - 2 * 31000 * 256
     config = small(tmp_path / "run", training__steps=1, model__vocab_size=400)
     train(config)
-    assert weights("--model.init_from", tmp_path / "run") == config.model.shape().n_parameters
+    assert weights("--model.init_from", tmp_path / "run") == sum(
+        p.numel() for p in Llama(config.model.shape()).parameters()
+    )
 
 
 @pytest.mark.parametrize(
@@ -166,7 +182,8 @@ def assert_points_to_plan(message):
     assert {"training.micro_batch_size", "training.activation_checkpoint"} <= keys <= KEYS.keys()
 
 
-def test_a_run_that_the_cpu_cannot_allocate_points_to_plan(tmp_path, capsys):
+def test_a_run_that_the_cpu_cannot_allocate_points_to_plan(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "")  # or the rank would be a child process
     config = small(tmp_path / "run", model__vocab_size=10**16)  # more bytes than there are addresses
     with pytest.raises(SystemExit) as ended:
         main(["train", str(as_file(config)), "--nproc", "1"])

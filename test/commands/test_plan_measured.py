@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from support.runs import ROOT, as_file, run, small
 
 from torchtrain import train
@@ -17,6 +18,8 @@ from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import Measurement
 from torchtrain.commands.plan.memory import memory, traffic
 from torchtrain.commands.plan.simulate import simulate
+from torchtrain.models import llama
+from torchtrain.models.initialisation import Normal
 from torchtrain.training.step import train_step
 
 PEAK, TRAFFIC = 0.10, 0.02
@@ -50,6 +53,7 @@ RUNS = {
     "2 x 2 in 2 replicas, tied, full": (4, dict(tp=2, replicas=2, tied=True, mode="full", micro=1)),
     "tp 4, odd sizes": (4, dict(tp=4, seq_len=125, vocabulary=1001)),
 }
+QUICK = ("one rank", "dp 2, tied, large vocabulary")
 
 
 def config_of(folder, **settings):
@@ -97,7 +101,7 @@ def assert_planned(job, peak, sent):
     assert traffic(job) == pytest.approx(sent, rel=TRAFFIC, abs=SCALARS)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in RUNS])
 def test_the_plan_foretells_a_real_run(ranks, tmp_path, name):
     n_ranks, settings = RUNS[name]
     config = config_of(tmp_path, **settings)
@@ -121,6 +125,7 @@ def allocated_peak(config):
     return peaks[-1]
 
 
+@pytest.mark.slow
 def test_the_measured_peak_is_what_torchs_allocator_sees(ranks, tmp_path):
     config = config_of(tmp_path, mode="selective")
     (figures,), (allocated,) = ranks(1)(train_measured, config), ranks(1)(allocated_peak, config)
@@ -128,6 +133,7 @@ def test_the_measured_peak_is_what_torchs_allocator_sees(ranks, tmp_path):
     assert figures["peak"] - figures["start"] == pytest.approx(allocated, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["one rank", "dp 2 in 2 replicas, documents", "2 x 2, bfloat16, selective"])
 def test_a_simulation_measures_what_the_real_run_does(ranks, tmp_path, name):
     n_ranks, settings = RUNS[name]
@@ -140,6 +146,7 @@ def test_a_simulation_measures_what_the_real_run_does(ranks, tmp_path, name):
         assert simulated.traffic(job) == real[rank]["traffic"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["none", "selective", "full"])
 @pytest.mark.parametrize(("n_ranks", "tp"), [(1, 1), (4, 1), (8, 4)])
 def test_the_plan_foretells_a_simulated_gpu_with_its_fused_norm(tmp_path, n_ranks, tp, mode):
@@ -147,6 +154,47 @@ def test_the_plan_foretells_a_simulated_gpu_with_its_fused_norm(tmp_path, n_rank
     job = Job.of(config, model_shape(config), n_ranks)
     simulated = simulate(job, 0)
     assert_planned(job, simulated.peak_bytes, simulated.traffic(job))
+
+
+class WideEveryOther(llama.Block):
+    """Blocks that are unlike: the odd ones have an extra wide layer."""
+
+    def __init__(self, config, index):
+        super().__init__(config, index)
+        widths = [(config.dim, 32 * config.dim), (32 * config.dim, config.dim)] if index % 2 else []
+        self.extra = torch.nn.Sequential(*(llama.Linear(*each, init=Normal(0.02)) for each in widths))
+
+    def forward(self, x, *args, **kwargs):
+        return super().forward(self.extra(x), *args, **kwargs)
+
+
+class GateKeepsMore(llama.FeedForward):
+    def forward(self, x):
+        return self.w2((F.silu(self.w1(x)).tanh() * self.w3(x).exp()).sin())
+
+
+class Frozen(llama.FeedForward):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("name", "edited", "n_ranks", "settings"),
+    [
+        ("Block", WideEveryOther, 4, dict(mode="full")),
+        pytest.param("FeedForward", GateKeepsMore, 4, dict(tp=2, batch=16), marks=pytest.mark.slow),
+        pytest.param("FeedForward", Frozen, 2, dict(seq_len=16, micro=1), marks=pytest.mark.slow),
+    ],
+)
+def test_the_plan_follows_an_edit_of_the_model(tmp_path_factory, monkeypatch, name, edited, n_ranks, settings):
+    # Traces are cached by config, and these two differ in their folder.
+    before, job = (cpu_job(config_of(tmp_path_factory.mktemp("edit"), **settings), n_ranks) for _ in range(2))
+    unedited = memory(before).peak
+    monkeypatch.setattr(llama, name, edited)
+    simulated = simulate(job, 0)
+    assert_planned(job, simulated.peak_bytes, simulated.traffic(job))
+    assert unedited != pytest.approx(simulated.peak_bytes, rel=2 * PEAK)
 
 
 def plan_and_simulate(folder, config, gpus, *flags):
@@ -171,6 +219,7 @@ def test_the_plan_foretells_a_simulated_cluster(tmp_path, name, gpus, rank):
     assert {each["ranks"] for each in measured["collectives"]} == {row["dp"], row["tp"], gpus} - {1}
 
 
+@pytest.mark.slow
 def test_a_simulation_prints_its_gaps_and_collectives_and_takes_no_memory(tmp_path):
     # This vocabulary makes a terabyte of each chunk of logits.
     config = config_of(tmp_path, tp=2, replicas=20, seq_len=2**12, batch=80 * 5, micro=1, vocabulary=2**27)
