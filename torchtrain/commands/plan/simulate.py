@@ -70,5 +70,6 @@ def optimizer_of(model: Llama, job: Job) -> Optimizer:
 
 def fake_batch(job: Job, rows: int) -> Batch:
     tokens, targets = torch.zeros(2, rows, job.seq_len, dtype=torch.int64)
-    one_by_one = job.config.data.mask_documents and job.device == "cpu"  # a GPU takes all documents in one call
-    return Batch(tokens, targets, np.arange(rows + 1) * job.seq_len if one_by_one else None)
+    # A CPU attends to documents in a way of its own. One document for all rows keeps each tensor proportional to them.
+    documents = job.config.data.mask_documents and job.device == "cpu"
+    return Batch(tokens, targets, np.array([0, tokens.numel()]) if documents else None)
