@@ -101,51 +101,6 @@ def assert_planned(job, peak, sent):
     assert traffic(job) == pytest.approx(sent, rel=TRAFFIC, abs=SCALARS)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in RUNS])
-def test_the_plan_foretells_a_real_run(ranks, tmp_path, name):
-    n_ranks, settings = RUNS[name]
-    config = config_of(tmp_path, **settings)
-    for figures in ranks(n_ranks)(train_measured, config):
-        assert_planned(cpu_job(config, n_ranks), figures["peak"], figures["traffic"])
-
-
-def allocated_peak(config):
-    """By torch's allocator, in a run that is not watched: the most that a step has allocated and not yet freed."""
-    peaks = []
-
-    def profiled_step(*arguments):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            result = train_step(*arguments)
-        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-        peaks.append(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
-        return result
-
-    with mock.patch("torchtrain.training.loop.train_step", profiled_step):
-        train(config)
-    return peaks[-1]
-
-
-@pytest.mark.slow
-def test_the_measured_peak_is_what_torchs_allocator_sees(ranks, tmp_path):
-    config = config_of(tmp_path, mode="selective")
-    (figures,), (allocated,) = ranks(1)(train_measured, config), ranks(1)(allocated_peak, config)
-    print(f"counted {figures['peak'] - figures['start']}, allocated {allocated}")
-    assert figures["peak"] - figures["start"] == pytest.approx(allocated, rel=0.02)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["one rank", "dp 2 in 2 replicas, documents", "2 x 2, bfloat16, selective"])
-def test_a_simulation_measures_what_the_real_run_does(ranks, tmp_path, name):
-    n_ranks, settings = RUNS[name]
-    config = config_of(tmp_path, **settings)
-    real, job = ranks(n_ranks)(train_measured, config), cpu_job(config, n_ranks)
-    for rank in {0, n_ranks - 1}:
-        simulated = simulate(job, rank)
-        print(f"simulated peak {simulated.peak_bytes / real[rank]['peak'] - 1:+.1%}")
-        assert simulated.peak_bytes == pytest.approx(real[rank]["peak"], rel=0.03)
-        assert simulated.traffic(job) == real[rank]["traffic"]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["none", "selective", "full"])
 @pytest.mark.parametrize(("n_ranks", "tp"), [(1, 1), (4, 1), (8, 4)])
@@ -230,3 +185,49 @@ def test_a_simulation_prints_its_gaps_and_collectives_and_takes_no_memory(tmp_pa
     assert [words[1] for words in sent] == ["tp", "dp", "replicas"]
     assert all(abs(float(words[-1].rstrip("%"))) < 100 * TRAFFIC for words in sent)
     assert ["replicas", "all-reduce", "20"] in [line.split()[:3] for line in lines]
+
+
+# Real runs come last, since their ranks stay busy until this module ends and would slow the simulations.
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in RUNS])
+def test_the_plan_foretells_a_real_run(ranks, tmp_path, name):
+    n_ranks, settings = RUNS[name]
+    config = config_of(tmp_path, **settings)
+    for figures in ranks(n_ranks)(train_measured, config):
+        assert_planned(cpu_job(config, n_ranks), figures["peak"], figures["traffic"])
+
+
+def allocated_peak(config):
+    """By torch's allocator, in a run that is not watched: the most that a step has allocated and not yet freed."""
+    peaks = []
+
+    def profiled_step(*arguments):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            result = train_step(*arguments)
+        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        peaks.append(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
+        return result
+
+    with mock.patch("torchtrain.training.loop.train_step", profiled_step):
+        train(config)
+    return peaks[-1]
+
+
+@pytest.mark.slow
+def test_the_measured_peak_is_what_torchs_allocator_sees(ranks, tmp_path):
+    config = config_of(tmp_path, mode="selective")
+    (figures,), (allocated,) = ranks(1)(train_measured, config), ranks(1)(allocated_peak, config)
+    print(f"counted {figures['peak'] - figures['start']}, allocated {allocated}")
+    assert figures["peak"] - figures["start"] == pytest.approx(allocated, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["one rank", "dp 2 in 2 replicas, documents", "2 x 2, bfloat16, selective"])
+def test_a_simulation_measures_what_the_real_run_does(ranks, tmp_path, name):
+    n_ranks, settings = RUNS[name]
+    config = config_of(tmp_path, **settings)
+    real, job = ranks(n_ranks)(train_measured, config), cpu_job(config, n_ranks)
+    for rank in {0, n_ranks - 1}:
+        simulated = simulate(job, rank)
+        print(f"simulated peak {simulated.peak_bytes / real[rank]['peak'] - 1:+.1%}")
+        assert simulated.peak_bytes == pytest.approx(real[rank]["peak"], rel=0.03)
+        assert simulated.traffic(job) == real[rank]["traffic"]
