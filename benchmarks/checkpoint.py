@@ -10,7 +10,7 @@ from statistics import median
 
 from torchtrain import load_config
 from torchtrain.checkpoint.find import verified
-from torchtrain.checkpoint.tensors import read_tensors
+from torchtrain.checkpoint.tensors import model_state, read_tensors
 from torchtrain.training.startup import start_run
 
 ROUNDS = 5
@@ -20,17 +20,18 @@ DEFAULTS += ["--model.tie_embeddings", "--checkpoint.keep_latest_k=1", "--job.du
 with start_run(load_config([*DEFAULTS, *sys.argv[1:]])) as run:
     if run.manifest.progress.step:
         sys.exit(f"{run.config.dump_folder} has checkpoints, which this would prune. Name an empty folder.")
+    state = {"model": model_state(run.model), "optimizer": run.optimizer.state_dict()}
     seconds: dict[str, list[float]] = {"blocking save": [], "pause for a background save": [], "verify and load": []}
     for _ in range(ROUNDS):
         for name, wait in (("blocking save", True), ("pause for a background save", False)):
             run.manifest.progress.step += 1
             started = time.perf_counter()
-            run.saver.save(run.state, run.manifest, wait=wait)
+            run.saver.save(state, run.manifest, wait=wait)
             seconds[name].append(time.perf_counter() - started)
             run.saver.wait()
         started, path = time.perf_counter(), run.saver.store.path(run.manifest.progress.step)
         verified(path, run.peers)
-        read_tensors(run.state, path, run.peers)
+        read_tensors(state, path, run.peers)
         seconds["verify and load"].append(time.perf_counter() - started)
     run.peers.any(False)
     if run.peers.rank == 0:

@@ -6,13 +6,12 @@ import tempfile
 import time
 from dataclasses import replace
 from statistics import median
-from unittest import mock
 
 import torch
 
 from benchmarks.measure import measure
 from benchmarks.workloads import WORKLOADS, Job
-from torchtrain import load_config, trainer
+from torchtrain import load_config, train
 from torchtrain.commands.prepare import prepare
 
 
@@ -31,22 +30,20 @@ def growth(device: str, rounds: int = 3) -> None:
 
 
 def time_outside_steps(rank: int, folder: str, device: str, port: int) -> None:
-    """Workload C as dp 2, with a log line and TensorBoard at every step: all that lies between two `train_step`s."""
+    """Workload C as dp 2, with a log line and TensorBoard at every step: from an update to the next forward."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", LOG_RANK="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
-    marks, train_step = [], trainer.train_step
+    ends, starts = [], []
 
-    def timed(*arguments):
-        marks.append(time.perf_counter())
-        result = train_step(*arguments)
-        result.grad_norm.item()
-        marks.append(time.perf_counter())
-        return result
+    def after_step(run, step):
+        ends.append(time.perf_counter())
+        if step == 1:
+            run.model.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()), prepend=True)
 
     flags = {"job.dump_folder": folder, "job.device": device, "training.seq_len": 2048, "training.steps": 3}
-    with mock.patch.object(trainer, "train_step", timed):
-        trainer.train(load_config(overrides=flags | {"metrics.enable_tensorboard": True}))
-    inside, between = marks[3] - marks[2] + marks[5] - marks[4], marks[2] - marks[1] + marks[4] - marks[3]
+    train(load_config(overrides=flags | {"metrics.enable_tensorboard": True}), after_step=after_step)
+    between = starts[0] - ends[0] + starts[1] - ends[1]
+    inside = ends[2] - ends[0] - between
     if rank == 0:
         print(f"data, logging and agreement: {between / 2 * 1000:.1f} ms a step, {between / (between + inside):.2%}")
 

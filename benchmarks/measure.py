@@ -31,6 +31,7 @@ class Measurement:
 def measure(job: Job, peers_python: Path | None = None, flags: Sequence[str] = ()) -> Measurement:
     threads = str(max(1, usable_cores() // job.n_processes))
     environment = os.environ | {"OMP_NUM_THREADS": threads, "PYTHONUNBUFFERED": "1", "PYTHONPATH": str(HERE.parent)}
+    launched = job.n_processes > 1 or job.trainer == "torchtrain"  # its ranks are children of the command
     ends: dict[int, float] = {}
     lines, peak = [], 0.0
     with tempfile.TemporaryDirectory() as folder:
@@ -42,7 +43,7 @@ def measure(job: Job, peers_python: Path | None = None, flags: Sequence[str] = (
                 lines.append(line)
                 if match := re.search(r"step:\s*(\d+)\s+loss:\s*(\S+)", line):
                     ends.setdefault(int(match[1]), time.perf_counter() - started)
-                    peak = max(peak, _gpu_mb() if job.device == "cuda" else _resident_mb(process.pid, job.n_processes))
+                    peak = max(peak, _gpu_mb() if job.device == "cuda" else _resident_mb(process.pid, launched))
                     if not math.isfinite(float(match[2])):
                         process.terminate()
     if process.returncode or len(ends) != job.steps:
@@ -51,10 +52,10 @@ def measure(job: Job, peers_python: Path | None = None, flags: Sequence[str] = (
     return Measurement(tokens / (ends[job.steps] - ends[1]), peak, ends[1])
 
 
-def _resident_mb(pid: int, n_processes: int) -> float:
+def _resident_mb(pid: int, launched: bool) -> float:
     """The sum of the ranks' high-water marks on Linux, without the launcher and the compiler's workers."""
     try:
-        ranks = [pid] if n_processes == 1 else [child.pid for child in psutil.Process(pid).children()]
+        ranks = [child.pid for child in psutil.Process(pid).children()] if launched else [pid]
         marks = [re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{rank}/status").read_text()) for rank in ranks]
     except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):  # the last step's line, read late
         return 0.0

@@ -17,6 +17,7 @@ from torchtrain.config.reference import help_text
 from torchtrain.errors import UserError
 from torchtrain.runtime.environment import Ranks, launched
 from torchtrain.runtime.logs import set_up_logging
+from torchtrain.runtime.malloc import malloc_variables
 from torchtrain.runtime.program import Parser, program
 
 _DTYPES = ["float32", "bfloat16", "float16"]
@@ -110,7 +111,7 @@ def _train(options: argparse.Namespace, rest: list[str]) -> int:
         rest = [f"--job.config_file={options.default_config}", *rest]
     config = load_config(rest)
     if not launched():
-        from torchtrain.launch.local import count_processes, launch_local
+        from torchtrain.launch.local import count_processes, launch_alone, launch_local
 
         n_processes = count_processes(config, options.nproc)
         command = [options.script] if options.script else ["-m", "torchtrain", "train"]
@@ -120,6 +121,8 @@ def _train(options: argparse.Namespace, rest: list[str]) -> int:
             return launch([f"--nproc-per-node={n_processes}", *command, *rest])
         if options.script or n_processes > 1:
             return launch_local([*command, *rest], n_processes)
+        if malloc_variables():  # only a new process can take them
+            return launch_alone([*command, *rest])
     torchtrain.train(config)
     return 0
 

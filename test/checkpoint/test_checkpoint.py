@@ -14,11 +14,10 @@ from support.checkpoints import final_state, saved_steps, stopped
 from support.runs import curve, logged, rows, saved_state, small, train_or_error, train_with_hook, write_text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from torchtrain import UserError, load_config, train
+from torchtrain import TrainResult, UserError, load_config, train
 from torchtrain.checkpoint import save
 from torchtrain.checkpoint.store import Store
 from torchtrain.models import Llama
-from torchtrain.training.loop import TrainResult
 
 # Ten steps of 21 sequences cross the end of an epoch.
 KEYS = {"training__global_batch_size": 21, "validation__fraction": 0.05, "validation__interval": 4}
@@ -232,7 +231,7 @@ def test_saves_by_seconds_happen_at_one_step_on_all_ranks(ranks, tmp_path):
 
 
 def train_with_a_slow_writer(config):
-    """Rank 1 writes step 4 only once step 7 begins. Returns what was published at the start of each step."""
+    """Rank 1 writes step 4 only after step 7. Returns what was published at the end of each step."""
     release, seen, write = threading.Event(), [], save.write_tensors
 
     def write_late(*arguments):

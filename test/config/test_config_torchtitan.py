@@ -13,7 +13,7 @@ from torchtrain.config import dump_config
 from torchtrain.config.flavors import RopeScaling
 from torchtrain.config.foreign import RENAMED, SPELLINGS
 from torchtrain.config.keys import KEYS
-from torchtrain.optim.update import learning_rate
+from torchtrain.optim.schedule import learning_rate
 
 LLAMA3 = 'model.name = "llama3"\n'
 C4_VALIDATION = "hf://datasets/allenai/c4/en/c4-validation.*"

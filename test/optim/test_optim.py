@@ -7,7 +7,8 @@ from torch import nn
 
 from torchtrain.config.schema import OptimizerSection, SchedulerSection
 from torchtrain.optim import update as optim
-from torchtrain.optim.update import Optimizer, learning_rate
+from torchtrain.optim.schedule import learning_rate
+from torchtrain.optim.update import Optimizer
 
 
 def rates(steps, peak=1.0, **schedule):
@@ -64,6 +65,6 @@ def test_an_overflow_changes_nothing_but_the_scale_which_later_grows_again(devic
             p.grad = torch.full_like(p, value)
         if not optimizer.step(0.1).isfinite():
             torch.testing.assert_close(ours.state_dict(), model(device).state_dict(), rtol=0, atol=0)
-            assert not any(x.any() for state in optimizer.adam.state.values() for x in state.values())
+            assert not any(x.any() for state in optimizer.optimizers[0].state.values() for x in state.values())
         scales.append(optimizer.loss_scale.item())
     assert scales == [32768, 16384, 16384, 16384, 32768, 32768]

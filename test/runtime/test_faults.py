@@ -126,7 +126,7 @@ def test_with_no_sound_checkpoint_left_it_is_an_error_every_time(ranks, finished
 def test_a_newer_format_is_refused_with_both_versions(copy):
     path = copy / "checkpoint/step-10/torchtrain.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 7}))
-    with pytest.raises(UserError, match="format version 7, but this torchtrain reads up to version 1"):
+    with pytest.raises(UserError, match="format version 7, but this torchtrain reads up to version 2"):
         train(small(copy))
     assert saved_steps(small(copy)) == [5, 10]
 
@@ -253,9 +253,9 @@ def test_weights_that_are_not_finite_are_never_saved(tmp_path):
     assert saved_steps(config) == [3]
 
 
-def freeze_rank_1(step, _model):
+def freeze_rank_1(step, model):
     if step == 3 and dist.get_rank() == 1:
-        time.sleep(1000)
+        model.register_forward_pre_hook(lambda *_: time.sleep(1000), prepend=True)
 
 
 @pytest.mark.parametrize("tp", [1, 2])

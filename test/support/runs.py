@@ -11,7 +11,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import torch
@@ -19,7 +18,6 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from torchtrain import TorchtrainError, load_config, train
 from torchtrain.config import dump_config
-from torchtrain.training.step import train_step
 
 torch.set_num_threads(1)  # these models are too small to gain from more
 ROOT = Path(__file__).parents[2]
@@ -64,24 +62,22 @@ def as_file(config):
     return path
 
 
-def train_or_error(config):
+def train_or_error(config, **options):
     """For a pool of ranks: the result, or the error that a user would be shown."""
     try:
-        return train(config)
+        return train(config, **options)
     except TorchtrainError as error:
         return error
 
 
-def train_with_hook(config, hook, *arguments):
-    """`train_or_error`, with `hook(step, model, *arguments)` called before each step of this start, from 1."""
+def train_with_hook(config, hook, *arguments, **options):
+    """`train_or_error`, with `hook(step, model, *arguments)` called after each step of this start, from 1."""
     steps = itertools.count(1)
 
-    def hooked_step(model, *rest):
-        hook(next(steps), model, *arguments)
-        return train_step(model, *rest)
+    def after_step(run, _step):
+        hook(next(steps), run.model, *arguments)
 
-    with mock.patch("torchtrain.training.loop.train_step", hooked_step):
-        return train_or_error(config)
+    return train_or_error(config, after_step=after_step, **options)
 
 
 def logged(function, *arguments):

@@ -32,12 +32,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from torchtrain import UserError, load_config, train
 from torchtrain.datasets import prepare_corpus, validation_batches
-from torchtrain.metrics import meter
 from torchtrain.metrics.hardware import peak_flops
 from torchtrain.models import Llama
 from torchtrain.runtime import device as devices
 from torchtrain.runtime.environment import Ranks
-from torchtrain.training.step import train_step
+from torchtrain.training import loop
+from torchtrain.training.step import read_back
 
 
 @pytest.fixture(scope="module")
@@ -137,19 +137,14 @@ def test_mask_documents_reaches_the_model_on_any_mesh(ranks, tmp_path):
 
 def operators_of_a_run(config):
     """How often a step gathered weights, ran a norm and compiled a block."""
-    counts = {}
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
 
-    def profiled_step(*arguments):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            result = train_step(*arguments)
-        counts.update({event.key: event.count for event in profile.key_averages()})
-        return result
+    def after_step(_run, step):
+        (profile.start if step == 1 else profile.stop)()
 
-    with (
-        mock.patch("torch.compile", side_effect=lambda function, **_: function) as compiler,
-        mock.patch("torchtrain.training.loop.train_step", profiled_step),
-    ):
-        train(config)
+    with mock.patch("torch.compile", side_effect=lambda function, **_: function) as compiler:
+        train(config, after_step=after_step)
+    counts = {event.key: event.count for event in profile.key_averages()}
     return counts["c10d::_allgather_base_"], counts["aten::rms_norm"], compiler.call_count
 
 
@@ -164,7 +159,7 @@ def operators_of_a_run(config):
     ],
 )
 def test_each_key_that_should_change_only_the_work_does(ranks, tmp_path, keys, gathers, norms, compiled):
-    config = small(tmp_path / "run", training__steps=1, **keys)
+    config = small(tmp_path / "run", training__steps=2, **keys)
     assert ranks(2)(operators_of_a_run, config) == [(gathers, norms, compiled)] * 2
 
 
@@ -200,12 +195,17 @@ def test_a_micro_batch_alone_sets_the_global_batch(ranks, tmp_path):
 
 
 def test_log_freq_keeps_the_first_and_last_steps_and_reads_nothing_between(baseline, tmp_path):
-    config, reads = varied(baseline, tmp_path, metrics__log_freq=4), []
-    with mock.patch.object(meter, "read_back", wraps=meter.read_back) as read_back, Watch() as watch:
+    config, reads, n_read = varied(baseline, tmp_path, metrics__log_freq=4), [], []
+
+    def counted(results, dp):
+        n_read.append(len(results))
+        return read_back(results, dp)
+
+    with mock.patch.object(loop, "read_back", counted), Watch() as watch:
         train_with_hook(config, lambda step, _: reads.append(watch.reads))
     assert curve(config.dump_folder) == [row for row in curve(baseline.dump_folder) if row["step"] in (1, 4, 8, 10)]
-    assert [len(call.args[0]) for call in read_back.call_args_list] == [1, 3, 4, 2]
-    assert reads[4] == reads[7]  # from before step 5 to before step 8
+    assert n_read == [1, 3, 4, 2]
+    assert reads[3] == reads[6]  # from the end of step 4 to that of step 7
 
 
 def test_a_fresh_run_moves_the_earlier_metrics_aside(tmp_path):

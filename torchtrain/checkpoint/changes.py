@@ -16,6 +16,7 @@ from torchtrain.errors import UserError
 _HONOURED = [
     *(key for key in KEYS if key.startswith(("optimizer.", "lr_scheduler."))),
     "data.mask_documents",
+    "extra",
     "training.global_batch_size",
     "training.max_norm",
     "training.precision",

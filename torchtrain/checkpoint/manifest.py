@@ -10,9 +10,10 @@ from torchtrain.config import JobConfig, load_config
 from torchtrain.config.flavors import LlamaConfig, RopeScaling
 from torchtrain.errors import TorchtrainError, UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "torchtrain.json"
 TOKENIZER_FOLDER = "tokenizer"
+_OPTIONAL = ("inherited", "optimizer", "own_model")  # version 1 does not have them all
 
 
 class DamagedCheckpoint(TorchtrainError):
@@ -29,6 +30,14 @@ class Progress:
     tokens: int = 0  # targets trained on
     skipped_in_a_row: int = 0
     unwritten_row: dict[str, Any] | None = None  # this step's metrics, if a signal cut its validation short
+    last_row: dict[str, Any] = field(default_factory=dict)
+
+    def advance(self, batch_size: int) -> None:
+        self.step += 1
+        self.samples += batch_size
+
+    def has_finished(self, steps: int) -> bool:
+        return self.step >= steps and self.unwritten_row is None
 
 
 @dataclass(frozen=True)
@@ -39,9 +48,16 @@ class Manifest:
     fingerprints: dict[str, str]  # of "tokenizer" and "data"
     files: dict[str, dict[str, int]] = field(default_factory=dict)
     inherited: dict[str, Any] = field(default_factory=dict)  # what an export needs to know of `model.init_from`
+    optimizer: dict[str, Any] = field(default_factory=dict)  # its state that is no tensor
+    own_model: str | None = None  # the class of a user's own model: for messages, and never imported
 
     def llama_shape(self, checkpoint: Path) -> LlamaConfig:
         """For the commands that build the model themselves."""
+        if self.own_model:
+            raise UserError(
+                f"{checkpoint} holds a user's own model, {self.own_model}, which only the program that calls "
+                "train(config, model=...) can build. Resume, evaluate or export it from there."
+            )
         return self.shape
 
     def to_json(self) -> str:
@@ -53,7 +69,7 @@ class Manifest:
             "shape": vars(self.shape) | {"rope_scaling": scaling and scaling.model_dump()},
             "fingerprints": self.fingerprints,
             "files": self.files,
-            "inherited": self.inherited,
+            **{name: getattr(self, name) for name in _OPTIONAL},
         }
         return json.dumps(content | {"crc32": _crc_of(content)}, indent=1)
 
@@ -77,14 +93,15 @@ def read_manifest(checkpoint: Path) -> Manifest:
     shape = content["shape"]
     shape["rope_scaling"] = shape["rope_scaling"] and RopeScaling(**shape["rope_scaling"])
     # Through load_config, so that a key which is renamed later is still understood.
-    keys = {f"{section}.{key}": value for section, table in content["config"].items() for key, value in table.items()}
+    keys = {"extra": content["config"].pop("extra", {})}
+    keys |= {f"{section}.{key}": value for section, table in content["config"].items() for key, value in table.items()}
     return Manifest(
         Progress(**content["progress"]),
         load_config(overrides=keys),
         LlamaConfig(**shape),
         content["fingerprints"],
         content["files"],
-        content.get("inherited", {}),  # version 1 does not require it
+        **{name: content[name] for name in _OPTIONAL if name in content},
     )
 
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Protocol
 
 from torchtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, describe_file
-from torchtrain.checkpoint.store import Store, flush, replace_text
+from torchtrain.checkpoint.store import Store
 from torchtrain.checkpoint.tensors import State, host_copy, write_tensors
 from torchtrain.config.schema import CheckpointSection
 from torchtrain.errors import TorchtrainError
-from torchtrain.runtime.background import in_background
+from torchtrain.files import flush, replace_text
 from torchtrain.runtime.peers import Peers
+from torchtrain.threads import in_background
 
 logger = logging.getLogger(__name__)
 

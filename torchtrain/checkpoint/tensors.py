@@ -1,5 +1,6 @@
 """Sharded tensors to and from a PyTorch distributed checkpoint. Each rank touches only its own shards."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
-from torchtrain.errors import TorchtrainError
+from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.runtime.peers import Peers
 
 State = dict[str, Any]  # nested dictionaries of tensors
@@ -46,10 +47,36 @@ def write_tensors(state: State, folder: Path, peers: Peers) -> None:
         dcp.save(state, storage_writer=writer, process_group=peers.group)
 
 
-def read_tensors(state: State, folder: Path, peers: Peers) -> None:
-    """Fill the tensors of `state`, however they and the checkpoint are sharded."""
-    with _explained(f"read the checkpoint {folder}"):
-        dcp.load(state, checkpoint_id=folder, process_group=peers.group)
+def read_tensors(state: State, folder: Path, peers: Peers | None, *, strict: bool = True) -> None:
+    """Fill the tensors of `state`, however they and the checkpoint are sharded. With no `peers`, this rank is alone.
+
+    With `strict`, the checkpoint must have these tensors, and no others under the top-level keys of `state`.
+    """
+    ours, saved = set(_names(state)), {name for name in saved_names(folder) if name.partition(".")[0] in state}
+    if faults := listed("lacks", ours - saved) + listed("also has", saved - ours if strict else set()):
+        raise UserError(f"{folder} {', and '.join(faults)}. Load it with the model and optimizer that saved it.")
+    with _explained(f"read the checkpoint {folder}"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # it warns of what no_dist asks for
+        dcp.load(state, checkpoint_id=folder, process_group=peers.group if peers else None, no_dist=peers is None)
+
+
+def saved_names(folder: Path) -> list[str]:
+    """Of a checkpoint's tensors, with a dot between nested keys."""
+    try:
+        return list(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+    except OSError as error:  # a run that still trains may have pruned it by now
+        raise UserError(f"cannot read the checkpoint {folder}: {error}. Try again.") from None
+
+
+def listed(verb: str, names: set[str]) -> list[str]:
+    """Such as ["lacks a, b, c and 2 more"], or an empty list."""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return [f"{verb} {', '.join(sorted(names)[:3])}{more}"] if names else []
+
+
+def _names(state: State, prefix: str = "") -> Iterator[str]:
+    for key, value in state.items():
+        yield from _names(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
 
 
 @contextmanager

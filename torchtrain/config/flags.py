@@ -27,7 +27,8 @@ def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
             continue
         name, equals, text = word.lstrip("-").partition("=")
         key = name.replace("-", "_")
-        if not equals and ".no_" in key and bool in _kinds(switch := key.replace(".no_", ".")):  # as torchtitan's
+        switch = key if is_extra(key) else key.replace(".no_", ".")  # as torchtitan's
+        if not equals and switch != key and bool in _kinds(switch):
             key, equals, text = switch, "=", "false"
         kinds = _kinds(key)
         if not equals:
@@ -49,9 +50,15 @@ def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     return (paths[0] if paths else None), values
 
 
+def is_extra(key: str) -> bool:
+    return key.partition(".")[0] == "extra"
+
+
 def _kinds(key: str) -> list[Any]:
     if key == CONFIG_FLAG:
         return [str]
+    if is_extra(key):
+        return [bool, int, float, list, dict, str]
     if conversion := SPELLINGS.get(key := RENAMED.get(key, key)):
         return list(conversion.types or (bool, str))
     field = KEYS.get(key)

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from torchtrain.config.schema import JobConfig
 from torchtrain.config.section import Section
 
-SECTIONS: dict[str, type[Section]] = dict(JobConfig.__annotations__)
+SECTIONS: dict[str, type[Section]] = {name: kind for name, kind in JobConfig.__annotations__.items() if name != "extra"}
 KEYS: dict[str, FieldInfo] = {
     f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
 }

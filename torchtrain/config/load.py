@@ -1,6 +1,7 @@
 """A TOML file and flags to a checked JobConfig, and back."""
 
 import codecs
+import copy
 import difflib
 import json
 import os
@@ -15,7 +16,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from torchtrain.config.flags import parse_flags
+from torchtrain.config.flags import is_extra, parse_flags
 from torchtrain.config.foreign import RENAMED, SPELLINGS, Given, respell, torchtitan
 from torchtrain.config.keys import KEYS, SECTIONS
 from torchtrain.config.schema import JobConfig
@@ -51,13 +52,14 @@ def load_config(
     else:
         path, flags = parse_flags([*words, *overrides])
     file = {} if path is None else _read_toml(path)
+    extra = _with_flags(file.pop("extra", {}), {key: flags.pop(key) for key in list(flags) if is_extra(key)})
     is_torchtitan = torchtitan.is_torchtitan(file if path else {"model.name": flags.get("model.name", "llama")})
     if is_torchtitan and "validation.dataset" in file:
         file.setdefault("validation.enable", False)
     defaults = torchtitan.DEFAULTS if is_torchtitan else {}
     settings = _merge([(_DEFAULT, defaults), (path or "", file), (_COMMAND_LINE, flags)], file)
 
-    tables: dict[str, dict[str, Any]] = {}
+    tables: dict[str, dict[str, Any]] = {"extra": extra}
     for key, setting in settings.items():
         section, name = key.split(".")
         value = torchtitan.our_value(key, setting.value) if is_torchtitan else setting.value
@@ -74,6 +76,20 @@ def load_config(
 def dump_config(config: JobConfig) -> str:
     """TOML that loads as an equal config."""
     return tomli_w.dumps(config.model_dump(exclude_none=True))
+
+
+def _with_flags(extra: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The free table, with flags such as `extra.a.b` set in it. None takes a key out."""
+    root = {"extra": extra}
+    for key, value in flags.items():
+        *path, name = key.split(".")
+        table = root
+        for part in path:
+            if not isinstance(table := table.setdefault(part, {}), dict):
+                raise UserError(f"{_COMMAND_LINE}: {key} cannot be set, since {part} is not a table.")
+        table.pop(name, None)
+        table |= {} if value is None else {name: copy.deepcopy(value)}
+    return root.get("extra", {})
 
 
 def _read_toml(path: str) -> dict[str, Any]:
@@ -105,7 +121,7 @@ def _read_toml(path: str) -> dict[str, Any]:
 
 def _flatten(table: dict[str, Any], path: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
-        if not isinstance(value, dict) or prefix + name in _KNOWN:
+        if not isinstance(value, dict) or prefix + name in (*_KNOWN, "extra"):
             yield prefix + name, value
         elif value or any(key.startswith(f"{prefix}{name}.") for key in _KNOWN):
             yield from _flatten(value, path, f"{prefix}{name}.")
@@ -185,6 +201,8 @@ def _explain(errors: list[ErrorDetails], settings: dict[str, _Setting]) -> str:
         if setting := settings.get(key):
             inner = f"{error['loc'][-1]}: " if len(error["loc"]) > 3 else ""
             lines.setdefault(key, f"{setting}: {inner}{reason}.")
+        elif is_extra(key):
+            lines.setdefault(key, f"{key} should be a string, a finite number, a boolean, a list or a table.")
         else:  # a check across keys, whose message names them
             places = sorted({setting.place for name, setting in settings.items() if name in reason})
             lines.setdefault(key, f"{' and '.join(places) or 'config'}: {reason}.")

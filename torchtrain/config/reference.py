@@ -21,6 +21,11 @@ tables are written as in TOML. Relative paths start at the working directory.
 for editors. This page is made by `python -m torchtrain.config.reference`.
 """
 _SPELLINGS = """\
+## [extra]
+
+Any keys, for [your own code](library.md) to read from `config.extra`. They are flags too, as in `--extra.dropout 0.1`,
+and checkpoints keep them.
+
 ## Other spellings
 
 These keys, from March 2024 and from [torchtitan](torchtitan.md), work in any file and as flags. Two spellings of one
@@ -35,7 +40,7 @@ def help_text() -> str:
         for key, field in section.model_fields.items():
             lines.append(f"  --{name}.{key} {' | '.join(_types(field))} (default: {_default(field)})")
             lines += textwrap.wrap(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)
+    return "\n".join([*lines, "", "  --extra.KEY VALUE", "      Any key, for your own code to read from config.extra."])
 
 
 def markdown() -> str:

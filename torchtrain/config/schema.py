@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import (
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -245,6 +246,7 @@ class JobConfig(Section):
     validation: ValidationSection = Field(default_factory=ValidationSection)
     metrics: MetricsSection = Field(default_factory=MetricsSection)
     profiling: ProfilingSection = Field(default_factory=ProfilingSection)
+    extra: dict[str, JsonValue] = Field(default_factory=dict, description="Any keys, for your own code to read.")
 
     @model_validator(mode="after")
     def _model_fits_mesh(self) -> Self:

@@ -5,7 +5,7 @@ import math
 import os
 from pathlib import Path
 
-from torchtrain.checkpoint.store import replace_text, unused_path
+from torchtrain.files import replace_text, unused_path
 from torchtrain.metrics.meter import Row
 
 

@@ -1,54 +1,59 @@
-"""The update: schedule, clipping, loss scale and Adam. Nothing here reads a number back from the device."""
+"""The update, for any torch optimizers: clipping, the loss scale, the skip of a bad step, and their state."""
 
-import math
+import copy
+import json
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from torchtrain.config.schema import OptimizerSection, SchedulerSection
-from torchtrain.parallelisms.reductions import global_norm
+from torchtrain.config.schema import OptimizerSection
+from torchtrain.errors import UserError
+from torchtrain.parallelisms.reductions import global_norm, local
 
 _FIRST_SCALE, _HIGHEST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**24, 2000
-_DECAYS = {
-    "linear": lambda progress: 1 - progress,
-    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
-    "sqrt": lambda progress: 1 - math.sqrt(progress),
-    "constant": lambda progress: 1.0,
-}
 
 
-def learning_rate(step: int, steps: int, peak: float, schedule: SchedulerSection) -> float:
-    """The rate of `step`, from 1 to `steps`. Neither end is zero, so that no step is wasted."""
-    if step <= schedule.warmup_steps:
-        return peak * step / (schedule.warmup_steps + 1)
-    decay_steps = min(round(schedule.decay_fraction * steps), steps - schedule.warmup_steps)
-    progress = max(0, step - 1 - (steps - decay_steps)) / max(1, decay_steps)
-    floor = schedule.min_lr_factor
-    return peak * (floor + (1 - floor) * _DECAYS[schedule.decay_type](progress))
+def built_in_optimizers(model: nn.Module, config: OptimizerSection) -> list[torch.optim.Optimizer]:
+    """What `[optimizer]` describes. Norms, biases and embeddings get no weight decay."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1 and p not in embeddings], "weight_decay": config.weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1 or p in embeddings], "weight_decay": 0.0},
+    ]
+    adam = getattr(torch.optim, config.name)(groups, config.lr, (config.beta1, config.beta2), config.eps, fused=True)
+    for p in trained:  # now and not in the first step, so that this step takes as much memory as any other
+        moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        adam.state[p] = {"step": torch.zeros((), device=p.device), **moments}
+    return [adam]
 
 
 class Optimizer:
-    """Fused Adam that clips by the global norm, and skips the update on all ranks if that norm is not finite."""
+    """Clips by the global norm, and skips the update on all ranks if that norm is not finite."""
 
-    def __init__(self, model: nn.Module, config: OptimizerSection, *, max_norm: float, scale_loss: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: OptimizerSection,
+        *,
+        max_norm: float,
+        scale_loss: bool,
+        optimizers: Sequence[torch.optim.Optimizer] | None = None,
+    ) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.optimizers = built_in_optimizers(model, config) if optimizers is None else list(optimizers)
         self.max_norm, self.scale_loss = max_norm, scale_loss
-        embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-        decayed = [p for p in self.parameters.values() if p.ndim > 1 and id(p) not in embeddings]
-        others = [p for p in self.parameters.values() if p.ndim <= 1 or id(p) in embeddings]
-        self.adam = getattr(torch.optim, config.name)(
-            [{"params": decayed, "weight_decay": config.weight_decay}, {"params": others, "weight_decay": 0.0}],
-            lr=config.lr,
-            betas=(config.beta1, config.beta2),
-            eps=config.eps,
-            fused=True,
-        )
+        for optimizer in self.optimizers:
+            optimizer.param_groups[:] = [part for group in optimizer.param_groups for part in _by_mesh(group)]
+        self._groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        self._settings = [copy.deepcopy(group | {"params": None}) for group in self._groups]
+        self._check_each_is_updated_once()
+        self.peak_lr = max(float(group["lr"]) for group in self._groups)
         device = next(model.parameters()).device
-        # torch would make these in the first step, but a checkpoint is loaded into them before it.
-        for p in self.parameters.values():
-            moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-            self.adam.state[p] = {"step": torch.zeros((), device=device), **moments}
         self._scale = torch.tensor(_FIRST_SCALE, device=device)
         self._steps_at_scale = torch.zeros((), dtype=torch.int64, device=device)
         self._one = torch.ones((), device=device)
@@ -60,16 +65,22 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float) -> Tensor:
-        """Update the weights and drop the gradients. Returns their norm before clipping."""
+        """Update the weights and drop the gradients. Returns their norm before clipping.
+
+        `lr` is for the group with the highest rate. The others keep their proportion to it.
+        """
+        for p in self.parameters.values():
+            # Such as the partial sums that torch's SequenceParallel leaves where there is no FSDP.
+            if isinstance(p, DTensor) and isinstance(p.grad, DTensor) and p.grad.placements != p.placements:
+                p.grad = p.grad.redistribute(placements=p.placements)
         norm = global_norm(p.grad for p in self.parameters.values() if p.grad is not None) / self.loss_scale
         overflow = ~norm.isfinite()
         clip = ((norm + 1e-6) / self.max_norm).clamp(min=1.0) if self.max_norm else self._one
-        # The fused kernel divides by grad_scale and does nothing on found_inf, which saves a pass and a host sync.
-        self.adam.grad_scale, self.adam.found_inf = self.loss_scale * clip, overflow.float()
-        for group in self.adam.param_groups:
-            group["lr"] = lr
-        self.adam.step()
-        self.adam.zero_grad()
+        for group, settings in zip(self._groups, self._settings, strict=True):
+            group["lr"] = lr * (float(settings["lr"]) / self.peak_lr if self.peak_lr else 1.0)
+        for optimizer in self.optimizers:
+            _update(optimizer, self.loss_scale * clip, overflow)
+            optimizer.zero_grad()
         if self.scale_loss:
             good_steps = (self._steps_at_scale + 1).where(~overflow, 0)
             factor = torch.where(overflow, 0.5, torch.where(good_steps == _STEPS_TO_DOUBLE, 2.0, 1.0))
@@ -79,8 +90,92 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """The live tensors, to save or to load into. Settings such as the rate always come from the config."""
-        return {
-            "state": {name: dict(self.adam.state[p]) for name, p in self.parameters.items()},
-            "loss_scale": self._scale,
-            "steps_at_loss_scale": self._steps_at_scale,
+        state = {name: _tensors_in(values, self.parameters[name]) for name, values in self._states().items()}
+        return {"state": state, "loss_scale": self._scale, "steps_at_loss_scale": self._steps_at_scale}
+
+    def plain_state(self) -> dict[str, Any]:
+        """The state that is no tensor, as JSON: counters, and what an optimizer has written into its groups."""
+        state = {
+            name: {key: value for key, value in values.items() if not _tensors_in({key: value}, self.parameters[name])}
+            for name, values in self._states().items()
         }
+        groups = {
+            str(i): {
+                key: value for key, value in group.items() if key not in ("params", "lr") and value != was.get(key)
+            }
+            for i, (group, was) in enumerate(zip(self._groups, self._settings, strict=True))
+        }
+        try:
+            return json.loads(json.dumps({"state": _filled(state), "groups": _filled(groups)}))
+        except TypeError as error:
+            raise UserError(f"cannot save the optimizer's state: {error}. Keep it in tensors or numbers.") from None
+
+    def prepare_to_load(self, saved_names: Collection[str], plain_state: dict[str, Any]) -> None:
+        """Make the state that a checkpoint with these tensors has. Afterwards, load the weights as well as the state.
+
+        Most optimizers make their state in the first step, and only they know its shapes and placements. So they take
+        a step on gradients of zero.
+        """
+        states, plain = self._states(), plain_state.get("state", {})
+        owners = {name[:i] for name in saved_names for i, character in enumerate(name) if character == "."}
+        lacking = {p for name, p in self.parameters.items() if f"optimizer.state.{name}" in owners or name in plain}
+        lacking -= {self.parameters[name] for name in states}
+        for p in lacking:
+            p.grad = torch.zeros_like(p)
+        for optimizer in self.optimizers if lacking else []:
+            optimizer.step()
+            optimizer.zero_grad()
+        for name, values in self._states().items():
+            values.update(plain.get(name, {}))
+        for i, values in plain_state.get("groups", {}).items():
+            self._groups[int(i)].update(values)
+
+    def _states(self) -> dict[str, dict[str, Any]]:
+        states = {p: values for optimizer in self.optimizers for p, values in optimizer.state.items()}
+        return {name: states[p] for name, p in self.parameters.items() if states.get(p)}
+
+    def _check_each_is_updated_once(self) -> None:
+        counts = Counter(p for group in self._groups for p in group["params"] if p.requires_grad)
+        for name, p in self.parameters.items():
+            if (count := counts.pop(p, 0)) != 1:
+                raise UserError(f"{name} is in {count} of the optimizers. Put it in one, or set requires_grad = False.")
+        if counts or not self.parameters:
+            raise UserError("the optimizers must hold trainable parameters of the model that they were given, alone.")
+
+
+def _update(optimizer: torch.optim.Optimizer, divisor: Tensor, overflow: Tensor) -> None:
+    groups = optimizer.param_groups
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(group["fused"] for group in groups):
+        # The fused kernel divides by grad_scale and does nothing on found_inf, which saves a pass and a host sync.
+        vars(optimizer).update(grad_scale=divisor, found_inf=overflow.float())
+        optimizer.step()
+    elif not overflow:
+        for gradient in (p.grad for group in groups for p in group["params"] if p.grad is not None):
+            local(gradient).div_(divisor)
+        optimizer.step()
+
+
+def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
+    """One fused or foreach call cannot mix parameters that are split over tp with those that are not."""
+    parts: dict[Any, list[Tensor]] = {}
+    for p in group["params"]:
+        parts.setdefault(getattr(p, "device_mesh", None), []).append(p)
+    return [group | {"params": part} for part in parts.values()] if "foreach" in group and len(parts) > 1 else [group]
+
+
+def _tensors_in(values: dict[Any, Any], p: Tensor) -> dict[str, Any]:
+    """The tensors in a parameter's state, also those in its lists and dictionaries."""
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, list | tuple | dict):
+            found |= _filled({str(key): _tensors_in(value if isinstance(value, dict) else dict(enumerate(value)), p)})
+        elif isinstance(p, DTensor) and type(value) is Tensor and value.shape == local(p).shape:
+            # The optimizer works on its shard. Saved as a plain tensor, one rank's would stand for all.
+            found[str(key)] = DTensor.from_local(value, p.device_mesh, p.placements, shape=p.shape, stride=p.stride())
+        elif isinstance(value, Tensor):
+            found[str(key)] = value
+    return found
+
+
+def _filled(tables: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {name: table for name, table in tables.items() if table}

@@ -1,13 +1,16 @@
 """From a config to a run that is ready for its next step, new or resumed. Cheap checks come before costly work."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.builder import build_model, fit_vocabulary, shape_of_source
@@ -16,163 +19,184 @@ from torchtrain.checkpoint.claim import check_shared, claim_folder
 from torchtrain.checkpoint.find import Found, clear_the_way, find_checkpoint
 from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, Progress
 from torchtrain.checkpoint.save import Saver
-from torchtrain.checkpoint.store import Store, replace_text
-from torchtrain.checkpoint.tensors import State, read_tensors
+from torchtrain.checkpoint.store import Store
+from torchtrain.checkpoint.tensors import model_state, read_tensors, saved_names
 from torchtrain.config import JobConfig, dump_config
-from torchtrain.datasets import Corpus, prepare_corpus
+from torchtrain.config.data import TokenizerSection
+from torchtrain.datasets import Corpus, Tokenizer, prepare_corpus
 from torchtrain.errors import UserError
+from torchtrain.files import replace_text
 from torchtrain.metrics.hardware import peak_flops
 from torchtrain.metrics.meter import Meter
 from torchtrain.metrics.outputs import Outputs
-from torchtrain.models import Llama, LlamaConfig
+from torchtrain.models import LlamaConfig
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims
 from torchtrain.pretrained.model_source import ModelSource, open_source
 from torchtrain.runtime.device import compute_dtype, deterministic_kernels, device_name, set_up_device
 from torchtrain.runtime.environment import Ranks
+from torchtrain.runtime.malloc import keep_freed_memory
 from torchtrain.runtime.peers import Peers, join_job
+from torchtrain.training.own_model import BuildModel, build_own_model
 
 logger = logging.getLogger(__name__)
+
+MakeOptimizers = Callable[[nn.Module, JobConfig], Sequence[torch.optim.Optimizer]]
 
 
 @dataclass(frozen=True)
 class Run:
-    config: JobConfig
-    batch_size: int
+    """A run in progress, on one rank."""
+
+    config: JobConfig  # with the global batch size filled in
+    model: nn.Module
+    mesh: DeviceMesh
     device: torch.device
-    dp: DeviceMesh
-    peers: Peers
+    optimizer: Optimizer  # its `optimizers` are torch's
     corpus: Corpus
-    model: Llama
-    optimizer: Optimizer
-    state: State  # the live weights and moments
-    manifest: Manifest  # the rest of a checkpoint, with the live progress
+    peers: Peers
+    found: Found | None  # the checkpoint that it resumed from
+    manifest: Manifest  # all of a checkpoint but its tensors, with the live progress
     saver: Saver
     meter: Meter
-    outputs: Outputs
+
+    @cached_property  # slicing a mesh is too slow for each step
+    def dp(self) -> DeviceMesh:
+        return self.mesh["dp"]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.corpus.tokenizer
+
+    @property
+    def progress(self) -> Progress:
+        return self.manifest.progress
+
+    @property
+    def batch_size(self) -> int:
+        return self.config.training.sequences_a_step(self.dp.size())
+
+    @property
+    def share(self) -> dict[str, Any]:
+        """What decides this rank's rows of a batch."""
+        sizes = {"global_batch_size": self.batch_size, "micro_batch_size": self.config.training.micro_batch_size}
+        return sizes | {"rank": self.dp.get_local_rank(), "size": self.dp.size()}
 
 
 @contextmanager
-def start_run(config: JobConfig) -> Iterator[Run]:
-    ranks, folder, training = Ranks.from_environment(), config.dump_folder, config.training
-    dims = ParallelDims(config.parallelism.dp_size(ranks.size), config.parallelism.tensor_parallel_degree, ranks.size)
-    device = set_up_device(config.job.device, ranks)
-    store = Store(folder / Path(config.checkpoint.folder).expanduser())
+def start_run(
+    config: JobConfig, build: BuildModel | None = None, make_optimizers: MakeOptimizers | None = None
+) -> Iterator[Run]:
+    """Nothing here changes what an earlier run has left."""
+    config = config.model_copy(deep=True)
+    store = Store(config.dump_folder / Path(config.checkpoint.folder).expanduser())
     with ExitStack() as stack:
-        if training.deterministic:
-            stack.enter_context(deterministic_kernels())
-        peers = stack.enter_context(join_job(device, ranks, config.job.timeout_seconds))
-        stack.enter_context(claim_folder(folder, peers))
-        found = None
-        if config.checkpoint.enable:
-            if not store.folder.resolve().is_relative_to(folder.resolve()):
-                stack.enter_context(claim_folder(store.folder, peers))
-            check_shared(store.folder, peers)
-            found = find_checkpoint(store, config, peers)
+        dims, device, peers = join_ranks(config, stack)
+        found = _claim_folders(config, store, peers, stack)
         # A resumed run has all that it needs from `init_from` in its own checkpoint.
         source = open_source(config.model.init_from, peers) if config.model.init_from and not found else None
-        shape, corpus, fingerprints = _shape_and_data(config, found, source, peers)
-        saved_size = found.manifest.config.training.global_batch_size if found else None
-        batch_size = training.sequences_a_step(dims.dp, saved_size)
-        config = config.model_copy(deep=True)
-        config.training.global_batch_size = batch_size
+        shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None)
+        corpus, manifest = _prepare_data(config, shape, tokenizer, found, source, peers)
+        config.training.global_batch_size = config.training.sequences_a_step(
+            dims.dp, found.manifest.config.training.global_batch_size if found else None
+        )
 
         mesh = dims.build_mesh(device.type)
-        dtype = compute_dtype(training.precision, device.type)
-        _log_start(config, dims, device, dtype, shape)
-        model = build_model(shape, config, mesh, device)
-        optimizer = Optimizer(model, config.optimizer, max_norm=training.max_norm, scale_loss=dtype == torch.float16)
-        state = {"model": dict(model.named_parameters()), "optimizer": optimizer.state_dict()}
-        if found:
-            read_tensors(state, found.path, peers)
-            progress = replace(found.manifest.progress)
-            logger.info(f"resumed from {found.path}")
-            for change in honoured_changes(found.manifest.config, config):
-                logger.info(f"changed since that checkpoint: {change}")
+        if build:
+            model = build_own_model(build, config, manifest.shape.vocab_size, mesh, device)
+            manifest = replace(manifest, own_model=type(model).__name__.removeprefix("FSDP"))
         else:
-            source.load_into(model) if source else model.init_weights(training.seed)
-            progress = Progress(peers.from_first(datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]))
-        _log_data(config, corpus, progress, batch_size)
+            model = build_model(manifest.shape, config, mesh, device)
+        optimizer = _make_optimizer(model, config, device, make_optimizers)
+        if found:
+            _resume(found, model, optimizer, peers)
+        elif source:
+            source.load_into(model)
+        elif not build:
+            model.init_weights(config.training.seed)  # type: ignore[operator]
 
-        # Only now that nothing can refuse the run does it change what earlier ones left.
-        outputs = Outputs(
-            config.metrics,
-            folder,
-            progress,
-            peers,
-            last_step=training.steps,
-            went_back=bool(found and "abandoned" in found.in_the_way.values()),
-            settings=config.model_dump(exclude_none=True),
-        )
-        stack.callback(outputs.close)
-        with peers.together(f"write to {folder}", patient=True):
-            if peers.rank == 0:
-                replace_text(folder / "config.toml", _for_any_mesh(config))
-                if config.checkpoint.enable:
-                    clear_the_way(store, found, config.checkpoint.keep_latest_k)
-        peak = peak_flops(device_name(device), dtype)
-        meter = Meter(
-            progress,
-            mesh,
-            device,
-            batch_size=batch_size,
-            seq_len=training.seq_len,
-            max_skipped=training.max_skipped_steps,
-            peak_tokens_per_s=peak and peak / shape.flops_per_token(training.seq_len),
-        )
-        inherited = found.manifest.inherited if found else source.inherited if source else {}
-        manifest = Manifest(progress, config, shape, fingerprints, inherited=inherited)
         saver = Saver(config.checkpoint, store, corpus.tokenizer, peers)
+        meter = Meter(device, mesh.size(), _peak_tokens_per_s(model, config, device))
+        run = Run(config, model, mesh, device, optimizer, corpus, peers, found, manifest, saver, meter)
+        _log_start(run)
         peers.limit_waits(mesh, model)
-        yield Run(
-            config,
-            batch_size,
-            device,
-            mesh["dp"],
-            peers,
-            corpus,
-            model,
-            optimizer,
-            state,
-            manifest,
-            saver,
-            meter,
-            outputs,
-        )
+        yield run
 
 
-def _shape_and_data(
-    config: JobConfig, found: Found | None, source: ModelSource | None, peers: Peers
-) -> tuple[LlamaConfig, Corpus, dict[str, str]]:
-    tokenizer = config.tokenizer.model_copy()
+def take_over_folder(run: Run) -> Outputs:
+    """Only a run that nothing can refuse any more, and that has work to do, changes what earlier ones left."""
+    config, folder = run.config, run.config.dump_folder
+    went_back = bool(run.found and "abandoned" in run.found.in_the_way.values())
+    outputs = Outputs(config, run.progress, run.peers, went_back=went_back)
+    for_any_mesh = config.model_copy(deep=True)
+    for_any_mesh.parallelism.data_parallel_degree, for_any_mesh.checkpoint.load_step = -1, None
+    with run.peers.together(f"write to {folder}", patient=True):
+        if run.peers.rank == 0:
+            replace_text(folder / "config.toml", dump_config(for_any_mesh))
+            if config.checkpoint.enable:
+                clear_the_way(run.saver.store, run.found, config.checkpoint.keep_latest_k)
+    return outputs
+
+
+def join_ranks(config: JobConfig, stack: ExitStack) -> tuple[ParallelDims, torch.device, Peers]:
+    """Take this rank's device and connect to the others, until `stack` closes."""
+    ranks, degrees = Ranks.from_environment(), config.parallelism
+    dims = ParallelDims(degrees.dp_size(ranks.size), degrees.tensor_parallel_degree, ranks.size)
+    device = set_up_device(config.job.device, ranks)
+    stack.enter_context(keep_freed_memory(device.type))
+    stack.enter_context(torch.random.fork_rng([device] * (device.type == "cuda")))  # the caller keeps its own numbers
+    if config.training.deterministic:
+        stack.enter_context(deterministic_kernels())
+    return dims, device, stack.enter_context(join_job(device, ranks, config.job.timeout_seconds))
+
+
+def _claim_folders(config: JobConfig, store: Store, peers: Peers, stack: ExitStack) -> Found | None:
+    stack.enter_context(claim_folder(config.dump_folder, peers))
+    if not config.checkpoint.enable:
+        return None
+    if not store.folder.resolve().is_relative_to(config.dump_folder.resolve()):
+        stack.enter_context(claim_folder(store.folder, peers))
+    check_shared(store.folder, peers)
+    return find_checkpoint(store, config, peers)
+
+
+def _shape_and_tokenizer(
+    config: JobConfig, found: Found | None, source: ModelSource | None, *, own_model: bool
+) -> tuple[LlamaConfig, TokenizerSection]:
+    """The vocabulary's size is still to be fitted to the tokenizer."""
+    tokenizer = config.tokenizer
     if found:
-        saved = found.manifest
-        shape = config.model.shape(saved.shape if config.model.init_from else None)
-        early = replace(shape, vocab_size=config.model.vocab_size or saved.shape.vocab_size)
-        refuse_other_run(found.path, saved, config, early)
+        base = found.manifest.shape if own_model else found.manifest.llama_shape(found.path)
+        shape = config.model.shape(base if config.model.init_from else None)
+        early = replace(shape, vocab_size=config.model.vocab_size or base.vocab_size)
+        refuse_other_run(found.path, found.manifest, config, early)
         # A tokenizer that was trained, downloaded or has since moved is taken from the checkpoint.
-        if tokenizer == saved.config.tokenizer and not (tokenizer.path and Path(tokenizer.path).expanduser().exists()):
-            tokenizer = type(tokenizer)(path=str(found.path / TOKENIZER_FOLDER))
+        is_here = tokenizer.path and Path(tokenizer.path).expanduser().exists()
+        if tokenizer == found.manifest.config.tokenizer and not is_here:
+            tokenizer = TokenizerSection(path=str(found.path / TOKENIZER_FOLDER))
     elif source:
         shape = shape_of_source(config.model, source.shape)
         if tokenizer.path is None:
             if source.tokenizer_path is None:
                 raise UserError(f'model.init_from = "{config.model.init_from}" has no tokenizer. Set tokenizer.path.')
-            tokenizer = type(tokenizer)(path=str(source.tokenizer_path))
+            tokenizer = TokenizerSection(path=str(source.tokenizer_path))
     else:
         shape = config.model.shape()
     shape.check_tensor_parallel_degree(config.parallelism.tensor_parallel_degree)
+    return shape, tokenizer
 
+
+def _prepare_data(
+    config: JobConfig,
+    shape: LlamaConfig,
+    tokenizer: TokenizerSection,
+    found: Found | None,
+    source: ModelSource | None,
+    peers: Peers,
+) -> tuple[Corpus, Manifest]:
     with peers.together("prepare the data", patient=True):
-        corpus = prepare_corpus(
-            config.data,
-            tokenizer,
-            config.validation,
-            seq_len=config.training.seq_len,
-            default_vocab_size=shape.vocab_size,
-            rank=peers.rank,
-            size=peers.size,
-        )
+        sizes = {"seq_len": config.training.seq_len, "default_vocab_size": shape.vocab_size}
+        corpus = prepare_corpus(config.data, tokenizer, config.validation, rank=peers.rank, size=peers.size, **sizes)
     fingerprints = {"tokenizer": corpus.tokenizer.fingerprint, "data": corpus.train.fingerprint}
     validation = "" if corpus.validation is None else corpus.validation.fingerprint
     peers.check_same_data(fingerprints | {"validation data": validation})
@@ -180,33 +204,54 @@ def _shape_and_data(
     if found:
         refuse_other_data(found.path, found.manifest, config, fingerprints)
         refuse_other_run(found.path, found.manifest, config, shape)
-    return shape, corpus, fingerprints
+        progress, inherited = replace(found.manifest.progress), found.manifest.inherited
+    else:
+        progress = Progress(peers.from_first(datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]))
+        inherited = source.inherited if source else {}
+    return corpus, Manifest(progress, config, shape, fingerprints, inherited=inherited)
 
 
-def _for_any_mesh(config: JobConfig) -> str:
-    config = config.model_copy(deep=True)
-    config.parallelism.data_parallel_degree, config.checkpoint.load_step = -1, None
-    return dump_config(config)
+def _make_optimizer(
+    model: nn.Module, config: JobConfig, device: torch.device, make: MakeOptimizers | None
+) -> Optimizer:
+    optimizers = make(model, config) if make else None
+    if make and not isinstance(optimizers, Sequence):
+        raise UserError(f"the function that makes the optimizers returned {type(optimizers).__name__}, not a list.")
+    scale = compute_dtype(config.training.precision, device.type) == torch.float16
+    return Optimizer(
+        model, config.optimizer, max_norm=config.training.max_norm, scale_loss=scale, optimizers=optimizers
+    )
 
 
-def _log_start(
-    config: JobConfig, dims: ParallelDims, device: torch.device, dtype: torch.dtype, shape: LlamaConfig
-) -> None:
+def _resume(found: Found, model: nn.Module, optimizer: Optimizer, peers: Peers) -> None:
+    optimizer.prepare_to_load(saved_names(found.path), found.manifest.optimizer)
+    read_tensors({"model": model_state(model), "optimizer": optimizer.state_dict()}, found.path, peers)
+
+
+def _peak_tokens_per_s(model: nn.Module, config: JobConfig, device: torch.device) -> float | None:
+    peak = peak_flops(device_name(device), compute_dtype(config.training.precision, device.type))
+    flops_per_token = getattr(model, "flops_per_token", None)  # a user's own model need not have it
+    return peak / flops_per_token(config.training.seq_len) if peak and flops_per_token else None
+
+
+def _log_start(run: Run) -> None:
+    config, training, (dp, tp) = run.config, run.config.training, run.mesh.shape
     if config.job.description:
         logger.info(config.job.description)
-    precision = str(dtype).removeprefix("torch.")
+    precision = str(compute_dtype(training.precision, run.device.type)).removeprefix("torch.")
     replicas = config.parallelism.data_parallel_replicate_degree
     hybrid = f" in {replicas} replicas" if replicas > 1 else ""
-    logger.info(f"mesh: dp {dims.dp} x tp {dims.tp}{hybrid}, device: {device_name(device)}, precision: {precision}")
-    logger.info(f"model: {config.model.init_from or config.model.flavor}, {shape.n_parameters:,} parameters")
-
-
-def _log_data(config: JobConfig, corpus: Corpus, progress: Progress, batch_size: int) -> None:
-    training = config.training
-    passes = corpus.train.epochs(progress.samples + max(0, training.steps - progress.step) * batch_size)
+    logger.info(f"mesh: dp {dp} x tp {tp}{hybrid}, device: {device_name(run.device)}, precision: {precision}")
+    name = run.manifest.own_model or config.model.init_from or config.model.flavor
+    logger.info(f"model: {name}, {sum(p.numel() for p in run.model.parameters()):,} parameters")
+    if run.found:
+        logger.info(f"resumed from {run.found.path}")
+        for change in honoured_changes(run.found.manifest.config, config):
+            logger.info(f"changed since that checkpoint: {change}")
+    passes = run.corpus.train.epochs(run.progress.samples + max(0, training.steps - run.progress.step) * run.batch_size)
     alike = len({f"{n:.3g}" for _, n in passes}) == 1  # as they are unless the sources have weights
     epochs = f"{passes[0][1]:.3g} epochs" if alike else ", ".join(f"{n:.3g} epochs of {name}" for name, n in passes)
     logger.info(
-        f"data: {corpus.train.n_tokens:,} tokens, vocabulary {corpus.tokenizer.vocab_size:,}; "
-        f"{training.steps} steps of {batch_size} x {training.seq_len} make {epochs}"
+        f"data: {run.corpus.train.n_tokens:,} tokens, vocabulary {run.tokenizer.vocab_size:,}; "
+        f"{training.steps} steps of {run.batch_size} x {training.seq_len} make {epochs}"
     )
