@@ -28,7 +28,10 @@ from torchtrain import TorchtrainError, UserError, train
 from torchtrain.checkpoint.manifest import MANIFEST, read_manifest
 from torchtrain.cli import main
 from torchtrain.commands.export import export
+from torchtrain.commands.generate import load_model
 from torchtrain.datasets import load_tokenizer
+from torchtrain.models import Llama
+from torchtrain.pretrained.config_json import config_json
 from torchtrain.pretrained.model_source import open_source
 from torchtrain.pretrained.weight_files import write_weights
 
@@ -127,6 +130,51 @@ def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_a_message(run, tmp_p
     shutil.rmtree(tmp_path / "step-2")
     with pytest.raises(UserError, match=r"cannot read .*step-2.*Try again"):
         source.fill({"norm.weight": torch.empty(32)})
+
+
+def add_to_every_model(monkeypatch):
+    """What a fork does that adds a tensor in the builder."""
+    plain = Llama.on_meta
+
+    def on_meta(shape):
+        model = plain(shape)
+        model.norm.extra = torch.nn.Buffer(torch.empty(3, device="meta"))
+        model.norm.init["extra"] = 2.5
+        return model
+
+    monkeypatch.setattr(Llama, "on_meta", on_meta)
+
+
+def test_an_added_tensor_reaches_generate_and_is_never_dropped_or_made_up(run, tmp_path, monkeypatch):
+    with monkeypatch.context() as fork:
+        add_to_every_model(fork)
+        train(small(tmp_path / "fork", training__steps=1))
+        assert load_model(open_source(str(tmp_path / "fork"))).norm.extra.tolist() == [2.5] * 3
+        with pytest.raises(UserError, match=r"has norm\.extra, which Hugging Face's Llama lacks"):
+            export(str(tmp_path / "fork"), tmp_path / "out")
+        with pytest.raises(UserError, match=r"lacks model\.norm\.extra"):
+            load_model(open_source(str(run)))
+    with pytest.raises(UserError, match=r"also has model\.norm\.extra"):
+        load_model(open_source(str(tmp_path / "fork")))
+    with pytest.raises(UserError, match=r"also has norm\.extra"):
+        export(str(tmp_path / "fork"), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_hugging_face_folder_fills_only_a_model_with_exactly_its_tensors(run, tmp_path):
+    export(str(run), tmp_path / "out")
+    source = open_source(str(tmp_path / "out"))
+    model = Llama(source.shape)
+    del model.norm.weight
+    with pytest.raises(UserError, match=r"differ in norm\.weight"):
+        source.load_into(model)
+
+
+def test_a_switch_that_the_config_cannot_state_is_refused(run, tmp_path, monkeypatch):
+    unscaled = {"rope_scaling": None, "rope_parameters": None}
+    monkeypatch.setattr("torchtrain.commands.export.config_json", lambda *args: config_json(*args) | unscaled)
+    with pytest.raises(UserError, match=r"cannot state model\.rope_scaling"):
+        export(str(run), tmp_path / "out")
 
 
 def test_the_flags_set_type_and_context(run, tmp_path):

@@ -88,7 +88,7 @@ def shares_held(dp, tp, replicas):
     for block in model.layers:
         block.register_forward_hook(lambda _, __, x: positions.append((x.to_local() if tp > 1 else x).size(1)))
     train_step(model, optimizer, micro_batches(Case(), 0, mesh), mesh["dp"], lr=LR)
-    moments = [state[key] for state in optimizer.adam.state.values() for key in ("exp_avg", "exp_avg_sq")]
+    moments = [state[key] for state in optimizer.optimizers[0].state.values() for key in ("exp_avg", "exp_avg_sq")]
     return *(
         sum(x.to_local().untyped_storage().nbytes() for x in xs) for xs in (model.parameters(), moments)
     ), positions

@@ -9,9 +9,8 @@ from support.any_mesh import CASES, ODD, Case, build, mesh_of, micro_batches, wh
 from support.watch import watched_step
 from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel
 
-from torchtrain.metrics.steps import StepResult, read_back
 from torchtrain.parallelisms import apply_tensor_parallel, clip_grad_norm_, dist_max, dist_mean, dist_sum
-from torchtrain.training.step import train_step
+from torchtrain.training.step import StepResult, read_back, train_step
 
 
 def reduce_own_rank(dp, tp, device):
@@ -62,9 +61,9 @@ def test_a_gradient_that_is_still_a_sum_of_parts_is_clipped_as_the_sum(ranks):
 
 def figures_of_uneven_ranks():
     loss_sum, count = [(2.0, 2), (18.0, 6)][dist.get_rank() // 2]
-    result = StepResult(torch.tensor(loss_sum), torch.tensor(count), torch.ones(()), torch.ones(()), lr=0.1)
+    result = StepResult(torch.tensor(loss_sum), {}, torch.tensor(count), torch.ones(()), torch.ones(()), lr=0.1)
     (figures,) = read_back([result], mesh_of(2, 2, "cpu")["dp"])
-    return figures.loss, figures.max_loss, figures.n_targets
+    return figures["loss"], figures["max_loss"], figures["tokens"]
 
 
 def test_the_loss_is_no_mean_of_means(ranks):
@@ -121,7 +120,7 @@ def loss_with_a_zeroed_head():
     model, optimizer = build(case, mesh)
     model.output.weight.detach().zero_()
     result = train_step(model, optimizer, micro_batches(case, 0, mesh), mesh["dp"], lr=0.0)
-    return read_back([result], mesh["dp"])[0].loss
+    return read_back([result], mesh["dp"])[0]["loss"]
 
 
 def test_a_zeroed_head_gives_the_log_of_the_vocabulary(ranks):

@@ -17,7 +17,7 @@ from torchtrain.models import Llama, LlamaConfig, loss
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims, dist_sum, parallelize_llama
 from torchtrain.parallelisms.reductions import local
-from torchtrain.runtime.prefetch import to_device
+from torchtrain.training.batch import to_device
 from torchtrain.training.step import train_step
 
 EVEN = LlamaConfig(dim=64, n_layers=2, n_heads=8, n_kv_heads=4, hidden_dim=96, vocab_size=256)
@@ -134,7 +134,7 @@ def sharded_run(case, dp, tp, device, make=Llama):
         scale = optimizer.loss_scale
         run.setdefault("gradients", {n: (whole(p.grad) / scale).cpu() for n, p in model.named_parameters()})
 
-    optimizer.adam.register_step_pre_hook(keep_raw_gradients)
+    optimizer.optimizers[0].register_step_pre_hook(keep_raw_gradients)
     for step in range(STEPS):
         result = train_step(model, optimizer, micro_batches(case, step, mesh), mesh["dp"], lr=LR)
         run["losses"].append(dist_sum(result.loss_sum, mesh["dp"]) / dist_sum(result.n_targets, mesh["dp"]))

@@ -8,10 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from support.any_mesh import build, mesh_of, micro_batches
-from torchtrain.commands.plan.measure import group_of
-from torchtrain.metrics.steps import read_back
 from torchtrain.models import loss
-from torchtrain.training.step import train_step
+from torchtrain.torch_private import group_of
+from torchtrain.training.step import read_back, train_step
 
 
 class Watch(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """`torchtrain eval`: a model's loss on a data set, on one process or a mesh."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from torchtrain.builder import build_model, fit_vocabulary, shape_of_source
@@ -7,13 +8,9 @@ from torchtrain.config import JobConfig
 from torchtrain.config.schema import DEFAULT_BATCH_SIZE
 from torchtrain.datasets import load_tokenizer, prepare_evaluation, validation_batches
 from torchtrain.errors import UserError
-from torchtrain.parallelisms import ParallelDims
 from torchtrain.pretrained.model_source import ModelSource, open_source
-from torchtrain.runtime.device import set_up_device
-from torchtrain.runtime.environment import Ranks
-from torchtrain.runtime.malloc import keep_freed_memory
-from torchtrain.runtime.peers import join_job
-from torchtrain.runtime.prefetch import prefetch
+from torchtrain.training.batch import prefetch
+from torchtrain.training.startup import join_ranks
 from torchtrain.training.validation import measure_loss
 
 _SEQ_LEN = 1024  # for a model that no run of ours made
@@ -25,10 +22,8 @@ def evaluate(name: str, config: JobConfig) -> dict[str, Any]:
 
     What `config` leaves unset about the data is taken from the run that made the model.
     """
-    ranks, degrees = Ranks.from_environment(), config.parallelism
-    dims = ParallelDims(degrees.dp_size(ranks.size), degrees.tensor_parallel_degree, ranks.size)
-    device = set_up_device(config.job.device, ranks)
-    with keep_freed_memory(device.type), join_job(device, ranks, config.job.timeout_seconds) as peers:
+    with ExitStack() as stack:
+        dims, device, peers = join_ranks(config, stack)
         source = open_source(name, peers)
         config = _completed(config, name, source)
         training, shape = config.training, shape_of_source(config.model, source.shape)

@@ -1,7 +1,6 @@
 """Models that exist already, as `model.init_from` and the commands name them."""
 
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -9,18 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 
+from torchtrain.builder import new_model
 from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, DamagedCheckpoint, Manifest, read_manifest, verify_files
 from torchtrain.checkpoint.named import checkpoint_at, is_checkpoint
-from torchtrain.checkpoint.tensors import model_state, read_tensors
+from torchtrain.checkpoint.tensors import listed, model_state, read_tensors, saved_names
 from torchtrain.config import JobConfig
 from torchtrain.datasets import Tokenizer, load_tokenizer
 from torchtrain.datasets.hub_files import is_hub_name
 from torchtrain.errors import UserError
-from torchtrain.models import Llama, LlamaConfig
-from torchtrain.models.initialisation import fill_shards
+from torchtrain.models import LlamaConfig
 from torchtrain.pretrained.config_json import read_config, read_generation
 from torchtrain.pretrained.download import download_model
 from torchtrain.pretrained.folder import (
@@ -45,7 +43,7 @@ class ModelSource:
     shape: LlamaConfig
     context_length: int
     generation: dict[str, Any]  # as `read_generation` gives it
-    load_into: Callable[[Llama], None]  # fills this rank's shards; all ranks call it
+    load_into: Callable[[nn.Module], None]  # fills this rank's shards; all ranks call it
     fill: Callable[[dict[str, Tensor]], None]  # fills whole tensors, named as parameters, with no other rank
     config: JobConfig | None = None  # of the run that made it, if that was ours
 
@@ -76,11 +74,16 @@ class ModelSource:
         return list(dict.fromkeys(token for token in ends if isinstance(token, int)))
 
 
-def open_source(name: str, peers: Peers | None = None) -> ModelSource:
-    """A run, a checkpoint, a Hugging Face folder or a hub name. All `peers` call this; None needs no process group."""
+def open_source(name: str, peers: Peers | None = None, *, own_model: bool = False) -> ModelSource:
+    """A run, a checkpoint, a Hugging Face folder or a hub name. All `peers` call this; None needs no process group.
+
+    A checkpoint of a user's own model is refused, unless the caller brings its `own_model` to load it into.
+    """
     folder = _find_on_each_node(name, peers)
     with _together(peers, f"read {name}"):
-        return _open_checkpoint(folder, peers) if is_checkpoint(folder) else _open_hugging_face(folder, peers)
+        if is_checkpoint(folder):
+            return _open_checkpoint(folder, peers, own_model)
+        return _open_hugging_face(folder, peers)
 
 
 def tokenizer_of(name: str) -> Path:
@@ -117,27 +120,26 @@ def _find(name: str, *, weights: bool) -> Path:
     )
 
 
-def _open_checkpoint(folder: Path, peers: Peers | None) -> ModelSource:
+def _open_checkpoint(folder: Path, peers: Peers | None, own_model: bool) -> ModelSource:
     try:
         manifest = read_manifest(folder)
         verify_files(folder, manifest, *((peers.rank, peers.size) if peers else ()))
     except DamagedCheckpoint as damage:
         raise UserError(f"{folder} is damaged: {damage}. Name another checkpoint's folder.") from None
+    shape = manifest.shape if own_model else manifest.llama_shape(folder)
 
     def fill(tensors: dict[str, Tensor]) -> None:
-        with _together(None, f"read {folder}"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # it warns of what no_dist asks for
-            dcp.load({"model": tensors}, checkpoint_id=folder, no_dist=True)
+        # These may be only some of the tensors, so what is left over is found from the whole model.
+        saved = {name.removeprefix("model.") for name in saved_names(folder) if name.startswith("model.")}
+        if left_over := listed("also has", saved - model_state(new_model(shape)).keys()):
+            raise UserError(f"{folder} {left_over[0]}, which the model lacks. Use the code that trained it.")
+        read_tensors({"model": tensors}, folder, None, strict=False)
 
-    def load_into(model: Llama) -> None:
-        parameters: dict[str, Tensor] = dict(model.named_parameters())
-        if peers:
-            read_tensors({"model": parameters}, folder, peers)
-        else:
-            fill(parameters)
+    def load_into(model: nn.Module) -> None:
+        read_tensors({"model": model_state(model)}, folder, peers)
 
     context, generation = _context_of(folder, manifest), manifest.inherited.get("generation", {})
-    return ModelSource(folder, manifest.shape, context, generation, load_into, fill, manifest.config)
+    return ModelSource(folder, shape, context, generation, load_into, fill, manifest.config)
 
 
 def _context_of(checkpoint: Path, manifest: Manifest) -> int:
@@ -161,9 +163,9 @@ def _open_hugging_face(folder: Path, peers: Peers | None) -> ModelSource:
         for name, tensor in tensors.items():
             tensor.copy_(weights.read(name))
 
-    def load_into(model: Llama) -> None:
+    def load_into(model: nn.Module) -> None:
         with _together(peers, f"read {folder}"):
-            fill_shards(model_state(model).items(), weights.read)
+            weights.load_into(model_state(model))
 
     return ModelSource(folder, shape, context, read_generation(folder), load_into, fill)
 
@@ -175,8 +177,6 @@ def _together(peers: Peers | None, task: str) -> Iterator[None]:
             yield
         except OSError as error:
             raise UserError(f"cannot {task}: {error}.") from None
-        except dcp.CheckpointException as error:  # a run that still trains may have pruned it by now
-            raise UserError(f"cannot {task}: {error.failures[0][0]}. Try again.") from None
 
 
 def _tokenizer_in(folder: Path) -> Path | None:

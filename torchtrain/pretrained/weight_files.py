@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from torchtrain.builder import new_model
-from torchtrain.checkpoint.tensors import model_state
+from torchtrain.checkpoint.tensors import listed, model_state
 from torchtrain.config.flavors import LlamaConfig
 from torchtrain.errors import UserError
-from torchtrain.models.initialisation import Region
+from torchtrain.models.initialisation import Region, fill_shards
 from torchtrain.pretrained.folder import CONFIG, INDEX, WEIGHTS, read_json, write_json
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -37,9 +37,9 @@ class Weights:
     """A model's files, whose headers have been checked against its shape."""
 
     def __init__(self, folder: Path, shape: LlamaConfig) -> None:
-        self.folder, self.tied = folder, shape.tie_embeddings
+        self.folder, self.tied, self.sizes = folder, shape.tie_embeddings, _sizes(shape)
         self.files: dict[str, Path] = {}
-        wanted = {_their_name(name): list(size) for name, size in _sizes(shape).items()}
+        wanted = {_their_name(name): list(size) for name, size in self.sizes.items()}
         allowed = wanted | {_HEAD: wanted[_EMBEDDING]}  # a tied matrix may be stored under either name, or both
         for path in (folder / name for name in weight_files(folder)):
             with _opened(path) as file:
@@ -50,11 +50,17 @@ class Weights:
                     if name in allowed:
                         _check(path, name, file.get_slice(name), allowed[name])
         present = self.files.keys() | ({_EMBEDDING} if self.tied and _HEAD in self.files else set())
-        if faults := _listed("lacks", wanted.keys() - present) + _listed("also has", present - allowed.keys()):
+        if faults := listed("lacks", wanted.keys() - present) + listed("also has", present - allowed.keys()):
             raise UserError(
                 f"{folder} {', and '.join(faults)}, so it is not the Llama that its {CONFIG} describes. "
                 "Copy the model again, or use a plain, unquantised Llama model."
             )
+
+    def load_into(self, state: dict[str, Tensor]) -> None:
+        unlike = {name for name, _ in self.sizes.items() ^ {(name, x.shape) for name, x in state.items()}}
+        if faults := listed("differ in", unlike):
+            raise UserError(f"the model and {self.folder} {faults[0]}. Load it into a Llama of that shape.")
+        fill_shards(state.items(), self.read)
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         """One region of one of our parameters. The file is mapped, so no more than that is read."""
@@ -147,8 +153,3 @@ def _check(path: Path, name: str, header: Any, size: list[int]) -> None:
         raise UserError(f"{path}: {name} is quantised, as {header.get_dtype()}. Use the model's unquantised release.")
     if header.get_shape() != size:
         raise UserError(f"{path}: {name} has shape {header.get_shape()}, but {CONFIG} makes it {size}. Mend that.")
-
-
-def _listed(verb: str, names: set[str]) -> list[str]:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return [f"{verb} {', '.join(sorted(names)[:3])}{more}"] if names else []
