@@ -14,7 +14,7 @@ import psutil
 
 from torchtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER
 from torchtrain.errors import TorchtrainError
-from torchtrain.files import flush, replace_text, unused_path  # noqa: F401
+from torchtrain.files import flush, unused_path
 
 
 class Store:
