@@ -228,3 +228,18 @@ def test_help_and_config_do_not_import_torch(words, shown):
 def test_the_reference_page_is_current():
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     assert page == reference.markdown() + "\n", "run: python -m torchtrain.config.reference > docs/config.md"
+
+
+def test_the_extra_table_takes_anything_and_flags_set_keys_in_it(tmp_path):
+    (path := tmp_path / "a.toml").write_text('[extra]\nno_bias = 1\ngone = 1\n"a.b" = [1]\n[extra.moe]\nk = 2\nn = 4\n')
+    flags = ["--extra.no_bias", "--extra.moe.n=8", "--extra.rate", "-1e-3", "--extra.name=x", "--extra.sizes=[1, 2]"]
+    config = load_config([str(path), *flags], {"extra.gone": None})
+    expected = {"no_bias": True, "a.b": [1], "moe": {"k": 2, "n": 8}, "rate": -0.001, "name": "x", "sizes": [1, 2]}
+    assert config.extra == expected
+    path.write_text(dump_config(config))
+    assert load_config(path) == config
+    path.write_text("[extra]\nday = 2024-03-01\n")
+    with pytest.raises(UserError, match=r"extra\.day should be a string"):
+        load_config(path)
+    with pytest.raises(UserError, match=r"extra\.day\.x cannot be set"):
+        load_config(path, {"extra.day.x": 1})

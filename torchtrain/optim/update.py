@@ -99,11 +99,10 @@ class Optimizer:
             name: {key: value for key, value in values.items() if not _tensors_in({key: value}, self.parameters[name])}
             for name, values in self._states().items()
         }
-        groups = {
-            str(i): {
-                key: value for key, value in group.items() if key not in ("params", "lr") and value != was.get(key)
-            }
-            for i, (group, was) in enumerate(zip(self._groups, self._settings, strict=True))
+        groups = {  # by each parameter's name, since the groups depend on the mesh
+            name: {key: value for key, value in group.items() if key not in ("params", "lr") and value != was.get(key)}
+            for group, was in zip(self._groups, self._settings, strict=True)
+            for name in self._names_in(group)
         }
         try:
             return json.loads(json.dumps({"state": _filled(state), "groups": _filled(groups)}))
@@ -127,8 +126,13 @@ class Optimizer:
             optimizer.zero_grad()
         for name, values in self._states().items():
             values.update(plain.get(name, {}))
-        for i, values in plain_state.get("groups", {}).items():
-            self._groups[int(i)].update(values)
+        for group in self._groups:
+            for name in self._names_in(group):
+                group.update(plain_state.get("groups", {}).get(name, {}))
+
+    def _names_in(self, group: dict[str, Any]) -> list[str]:
+        members = set(group["params"])
+        return [name for name, p in self.parameters.items() if p in members]
 
     def _states(self) -> dict[str, dict[str, Any]]:
         states = {p: values for optimizer in self.optimizers for p, values in optimizer.state.items()}

@@ -1,0 +1,65 @@
+"""A GPT-2-style model with dropout, trained by `train`, which brings the data, checkpoints, validation and metrics.
+
+torchtrain train train_configs/debug_2d.toml --script examples/gpt2.py --extra.dropout 0.1
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+from torchtrain import JobConfig, UserError, train
+from torchtrain.cli import config_from_command_line
+from torchtrain.models import linear_cross_entropy
+from torchtrain.parallelisms import apply_activation_checkpointing, apply_fsdp, apply_tensor_parallel
+from torchtrain.runtime.program import program
+
+
+class Block(nn.Module):
+    def __init__(self, dim: int, n_heads: int, dropout: float) -> None:
+        super().__init__()
+        self.head_dim, self.dropout = dim // n_heads, nn.Dropout(dropout)
+        self.norm1, self.norm2 = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.q, self.k, self.v, self.out = (nn.Linear(dim, dim) for _ in range(4))
+        self.up, self.down = nn.Linear(dim, 4 * dim), nn.Linear(4 * dim, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norm1(x)
+        # The head count is left to the shape, since a tp rank holds only some of the heads.
+        q, k, v = (w(normed).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for w in (self.q, self.k, self.v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        x = x + self.dropout(self.out(attended))
+        return x + self.dropout(self.down(F.gelu(self.up(self.norm2(x)))))
+
+
+class GPT2(nn.Module):
+    def __init__(self, config: JobConfig, vocab_size: int) -> None:
+        super().__init__()
+        shape, dropout = config.model.shape(), config.extra.get("dropout", 0.1)
+        self.tokens = nn.Embedding(vocab_size, shape.dim)  # and the output head
+        self.positions = nn.Embedding(config.training.seq_len, shape.dim)
+        self.blocks = nn.Sequential(*(Block(shape.dim, shape.n_heads, dropout) for _ in range(shape.n_layers)))
+        self.dropout, self.norm = nn.Dropout(dropout), nn.LayerNorm(shape.dim)
+        for weight in (p for p in self.parameters() if p.ndim == 2):
+            nn.init.normal_(weight, std=0.02)
+
+    def forward(self, tokens: Tensor, targets: Tensor, **extras) -> Tensor:
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1), device=tokens.device))
+        x = self.norm(self.blocks(self.dropout(x)))
+        return linear_cross_entropy(x, self.tokens.weight, targets, grad_scale=extras["grad_scale"])
+
+
+def build(config: JobConfig, vocab_size: int, mesh: DeviceMesh) -> nn.Module:
+    if config.data.mask_documents:
+        raise UserError("this model ignores document_starts, so it cannot honour data.mask_documents.")
+    model = GPT2(config, vocab_size)
+    columns = {f"blocks.*.{name}": ColwiseParallel() for name in ("q", "k", "v", "up")}
+    apply_tensor_parallel(model, mesh, columns | {f"blocks.*.{name}": RowwiseParallel() for name in ("out", "down")})
+    apply_activation_checkpointing(model.blocks, config.training.activation_checkpoint)
+    return apply_fsdp(model, mesh, model.blocks, precision=config.training.precision, cast_inputs=False)
+
+
+if __name__ == "__main__":
+    with program():
+        train(config_from_command_line(), model=build)
