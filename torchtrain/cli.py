@@ -10,11 +10,12 @@ from itertools import chain
 from typing import Any
 
 import torchtrain
-from torchtrain.commands.plan.cluster import GPU_GIB, Cluster
+from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.config import JobConfig, dump_config, load_config
 from torchtrain.config.flags import parse_flags
 from torchtrain.config.reference import help_text
 from torchtrain.errors import UserError
+from torchtrain.metrics.hardware import GPU_GIB
 from torchtrain.runtime.environment import Ranks, launched
 from torchtrain.runtime.logs import set_up_logging
 from torchtrain.runtime.malloc import malloc_variables

@@ -3,8 +3,9 @@
 import json
 import sys
 import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import accumulate
-from unittest import mock
 
 import pytest
 import torch
@@ -19,8 +20,6 @@ from torchtrain.commands.plan.measure import Measurement
 from torchtrain.commands.plan.memory import memory, traffic
 from torchtrain.commands.plan.simulate import simulate
 from torchtrain.models import llama
-from torchtrain.models.initialisation import Normal
-from torchtrain.training.step import train_step
 
 PEAK, TRAFFIC = 0.10, 0.02
 SCALARS = 64  # bytes of the token count and the gradient's norm, which the plan leaves out
@@ -60,7 +59,7 @@ def config_of(folder, **settings):
     settings = {"seq_len": 128, "batch": 4, "vocabulary": 512} | settings
     shape = dict(model__dim=128, model__n_layers=3, model__n_heads=8, model__n_kv_heads=4, model__hidden_dim=350)
     keys = {KEYS[key]: value for key, value in settings.items()}
-    return small(folder / "run", training__steps=2, checkpoint__enable=False, **shape, **keys)
+    return small(folder / "run", training__steps=3, metrics__log_freq=3, checkpoint__enable=False, **shape, **keys)
 
 
 def cpu_job(config, n_ranks):
@@ -76,23 +75,37 @@ class Patient(Measurement):
         if self.after_collective:
             time.sleep(0.002)
         self.after_collective = "c10d" in op.namespace
+        if op.name() == "c10d::allreduce_" and args[0][0].dtype == torch.uint8:  # the loop's vote on stopping
+            return op(*args, **kwargs)
         return super().run(op, args, kwargs)
 
 
+def watch_second_step(config, watcher):
+    """Train, with the step that logs nothing inside the context `watcher(run)`. Returns what that context gives."""
+    stack, entered = ExitStack(), []
+
+    def after_step(run, step):
+        stack.close()
+        if step == 1:
+            entered.append(stack.enter_context(watcher(run)))
+
+    with stack:
+        train(config, after_step=after_step)
+    return entered[0]
+
+
 def train_measured(config):
-    """The peak and traffic of a real run's last step, and the bytes that it started with."""
-    job, figures = cpu_job(config, dist.get_world_size()), {}
+    """The peak and traffic of a real run's step, and the bytes that it started with."""
+    figures = {}
 
-    def measured_step(model, optimizer, *rest):
-        with Patient().counting([*model.parameters(), optimizer.state_dict()]) as measurement:
-            start = measurement.peak_bytes
-            result = train_step(model, optimizer, *rest)
-        figures.update(peak=measurement.peak_bytes, traffic=measurement.traffic(job), start=start)
-        return result
+    @contextmanager
+    def measuring(run):
+        with Patient().counting([*run.model.parameters(), run.optimizer.state_dict()]) as measurement:
+            figures["start"] = measurement.peak_bytes
+            yield measurement
 
-    with mock.patch("torchtrain.training.loop.train_step", measured_step):
-        train(config)
-    return figures
+    measured = watch_second_step(config, measuring)
+    return figures | {"peak": measured.peak_bytes, "traffic": measured.traffic(cpu_job(config, dist.get_world_size()))}
 
 
 def assert_planned(job, peak, sent):
@@ -112,20 +125,13 @@ def test_the_plan_foretells_a_simulated_gpu_with_its_fused_norm(tmp_path, n_rank
 
 
 class WideEveryOther(llama.Block):
-    """Blocks that are unlike: the odd ones have an extra wide layer."""
-
     def __init__(self, config, index):
-        super().__init__(config, index)
-        widths = [(config.dim, 32 * config.dim), (32 * config.dim, config.dim)] if index % 2 else []
-        self.extra = torch.nn.Sequential(*(llama.Linear(*each, init=Normal(0.02)) for each in widths))
-
-    def forward(self, x, *args, **kwargs):
-        return super().forward(self.extra(x), *args, **kwargs)
+        super().__init__(replace(config, hidden_dim=config.hidden_dim * (8 if index % 2 else 1)), index)
 
 
 class GateKeepsMore(llama.FeedForward):
     def forward(self, x):
-        return self.w2((F.silu(self.w1(x)).tanh() * self.w3(x).exp()).sin())
+        return self.w2((F.silu(self.w1(x)).tanh().exp() * self.w3(x).exp().tanh()).exp().tanh().exp())
 
 
 class Frozen(llama.FeedForward):
@@ -198,18 +204,9 @@ def test_the_plan_foretells_a_real_run(ranks, tmp_path, name):
 
 def allocated_peak(config):
     """By torch's allocator, in a run that is not watched: the most that a step has allocated and not yet freed."""
-    peaks = []
-
-    def profiled_step(*arguments):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            result = train_step(*arguments)
-        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-        peaks.append(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
-        return result
-
-    with mock.patch("torchtrain.training.loop.train_step", profiled_step):
-        train(config)
-    return peaks[-1]
+    profile = watch_second_step(config, lambda run: torch.profiler.profile(profile_memory=True))
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 @pytest.mark.slow

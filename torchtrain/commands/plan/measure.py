@@ -45,9 +45,10 @@ class _PlainOps(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (Tensor, FakeTensor) for kind in types):
             return NotImplemented  # a DTensor's operator comes back as the plain ones that it is made of
-        # prim's only ask for a tensor's device. DTensor works out a result's shape on whole tensors, which never exist.
-        if op.namespace == "prim" or active_fake_mode():
+        if active_fake_mode():  # DTensor works out a result's shape on whole tensors, which never exist
             return op(*args, **(kwargs or {}))
+        if op is torch.ops.prim.device.default:  # half of all calls, so worth a short cut
+            return args[0].fake_device
         return self.run(op, args, kwargs or {})
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -40,7 +40,7 @@ def largest_micro_batch(job: Job, cluster: Cluster) -> int:
         n_micro_batches = 2 if rows < own else 1  # from the second on, all gradients are there from the start
         return not fits(job.with_batch(n_micro_batches, rows), cluster)
 
-    sizes = range(1, own) if too_large(own) else range(own, own + 2**30)
+    sizes = range(1, own) if too_large(own) else range(own, own + cluster.usable_bytes // job.seq_len)
     return sizes.start - 1 + bisect(sizes, False, key=too_large)
 
 

@@ -17,35 +17,38 @@ from torchtrain.models import Llama
 from torchtrain.models.loss import CHUNK_TOKENS
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims
-from torchtrain.runtime.prefetch import Batch
 from torchtrain.torch_private import fake_process_group, fused_norm_on_cpu
+from torchtrain.training.batch import Batch
 from torchtrain.training.step import train_step
 
 
 def simulate(job: Job, rank: int) -> Measurement:
-    with fake_rank(job, rank) as (model, mesh), FakeFloats(), loss_chunk(CHUNK_TOKENS[job.device]):
-        model.to_empty(device="cpu")
+    with fake_rank(job, rank) as mesh, FakeFloats(), loss_chunk(CHUNK_TOKENS[job.device]):
+        model = meta_model(job, mesh).to_empty(device="cpu")
         optimizer, batches = optimizer_of(model, job), [fake_batch(job, job.rows) for _ in range(job.n_micro_batches)]
         with Measurement().counting([*model.parameters(), optimizer.state_dict()]) as measurement:
             train_step(model, optimizer, batches, mesh["dp"], job.config.optimizer.lr)
     return measurement
 
 
-@contextmanager
-def fake_rank(job: Job, rank: int = 0) -> Iterator[tuple[Llama, DeviceMesh]]:
-    """The model is on the meta device, and the mesh on the CPU: a torch without CUDA cannot even fake a GPU."""
+def meta_model(job: Job, mesh: DeviceMesh) -> Llama:
     config = job.config.model_copy(deep=True)
     config.training.compile, config.training.precision = False, job.precision
     config.training.activation_checkpoint = job.activation_checkpoint
     config.parallelism.data_parallel_replicate_degree = job.replicas
+    return build_model(job.shape, config, mesh, torch.device("meta"))
+
+
+@contextmanager
+def fake_rank(job: Job, rank: int = 0) -> Iterator[DeviceMesh]:
+    """The mesh is on the CPU, since a torch without CUDA cannot even fake a GPU, but kernels keep what a GPU's do."""
     with fake_process_group(rank, job.dp * job.tp), ExitStack() as stack:
-        mesh = ParallelDims(job.dp, job.tp, job.dp * job.tp).build_mesh("cpu")
         if job.device == "cuda":
             stack.enter_context(fused_norm_on_cpu())
-        if job.device == "cuda" and (config.data.mask_documents or job.precision == "float32"):
+        if job.device == "cuda" and (job.config.data.mask_documents or job.precision == "float32"):
             attend = partial(_with_repeated_heads, F.scaled_dot_product_attention)
             stack.enter_context(replaced(F, "scaled_dot_product_attention", attend))
-        yield build_model(job.shape, config, mesh, torch.device("meta")), mesh
+        yield ParallelDims(job.dp, job.tp, job.dp * job.tp).build_mesh("cpu")
 
 
 def _with_repeated_heads(attend: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from torch.distributed.fsdp import FSDPModule
 
 from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import FakeFloats, Measurement, sent
-from torchtrain.commands.plan.simulate import fake_batch, fake_rank, loss_chunk, optimizer_of
+from torchtrain.commands.plan.simulate import fake_batch, fake_rank, loss_chunk, meta_model, optimizer_of
 from torchtrain.config.degrees import divisors
+from torchtrain.config.schema import ActivationCheckpoint
 from torchtrain.parallelisms.reductions import local
+from torchtrain.training.batch import call_model
 
 
 class Stage(NamedTuple):
@@ -47,38 +49,45 @@ class Outline(NamedTuple):
 @cache
 def outline(job: Job) -> Outline:
     """`job` is an `unsharded` one. Blocks are of one kind if they print alike and have like parameters."""
-    with fake_rank(job) as (model, _):
-        kinds = [repr((block, [(p.shape, p.requires_grad) for p in block.parameters()])) for block in model.layers]
-        totals = sum(p.numel() for p in model.parameters()), model.flops_per_token(job.seq_len)
+    with fake_rank(job) as mesh:
+        model = meta_model(job, mesh)
+    kinds = [repr((block, [(p.shape, p.requires_grad) for p in block.parameters()])) for block in model.layers]
+    totals = sum(p.numel() for p in model.parameters()), model.flops_per_token(job.seq_len)
     blocks = Counter(map(kinds.index, kinds))
     short = replace(job, shape=replace(job.shape, n_layers=max(blocks) + 1))
-    with fake_rank(replace(short, dp=2)) as (model, _):
-        units = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
+    with fake_rank(replace(short, dp=2)) as mesh:
+        units = [name for name, module in meta_model(short, mesh).named_modules() if isinstance(module, FSDPModule)]
     return Outline(*totals, short, {u: blocks[int(u.split(".")[1])] if u.startswith("layers.") else 1 for u in units})
 
 
 def trace(job: Job) -> Trace:
     """FSDP is left out, so that one trace serves any dp, replicas and micro-batch."""
-    return _trace(job.unsharded, job.tp, job.activation_checkpoint, job.dp > 1 and job.precision != "float32")
+    return _traces(job.unsharded, job.tp, job.dp > 1 and job.precision != "float32")[job.activation_checkpoint]
 
 
 @cache
-def _trace(job: Job, tp: int, mode: Any, fsdp_casts: bool) -> Trace:
+def _traces(job: Job, tp: int, fsdp_casts: bool) -> dict[str, Trace]:
+    """All modes on one mesh, so that DTensor works out each operator's sharding only once."""
     _, _, short, copies = outline(job)
+    with fake_rank(replace(short, tp=tp)) as mesh:
+        jobs = {mode: replace(short, activation_checkpoint=mode) for mode in get_args(ActivationCheckpoint)}
+        return {mode: _record(meta_model(each, mesh), each, copies, fsdp_casts) for mode, each in jobs.items()}
+
+
+def _record(model: Any, job: Job, copies: dict[str, int], fsdp_casts: bool) -> Trace:
     parameters: dict[str, list[tuple[torch.Size, np.ndarray]]] = {unit: [] for unit in copies}
-    with fake_rank(replace(short, tp=tp, activation_checkpoint=mode)) as (model, _):
-        state = optimizer_of(model, job).state_dict()["state"]
-        for name, p in model.named_parameters():
-            moments = sum(local(x).nbytes for x in state.get(name, {}).values() if x.ndim) / local(p).numel()
-            unit = max((unit for unit in copies if not unit or name.startswith(f"{unit}.")), key=len)
-            parameters[unit].append((local(p).shape, np.array([p.itemsize, p.itemsize * p.requires_grad, moments])))
-        if fsdp_casts:
-            model.to(getattr(torch, job.precision))
-        with FakeFloats():
-            recorder = _Recorder(model.to_empty(device="cpu"), copies, job.seq_len)
-            tokens, targets, starts = fake_batch(job, recorder.rows)
-            with loss_chunk(recorder.chunk), recorder.counting(model.parameters()):
-                model(tokens, targets, document_starts=starts).backward()
+    state = optimizer_of(model, job).state_dict()["state"]
+    for name, p in model.named_parameters():
+        moments = sum(local(x).nbytes for x in state.get(name, {}).values() if x.ndim) / local(p).numel()
+        unit = max((unit for unit in copies if not unit or name.startswith(f"{unit}.")), key=len)
+        parameters[unit].append((local(p).shape, np.array([p.itemsize, p.itemsize * p.requires_grad, moments])))
+    if fsdp_casts:
+        model.to(getattr(torch, job.precision))
+    with FakeFloats():
+        recorder = _Recorder(model.to_empty(device="cpu"), copies, job.seq_len)
+        batch = fake_batch(job, recorder.rows)
+        with loss_chunk(recorder.chunk), recorder.counting(model.parameters()):
+            call_model(model, batch).objective.backward()
     return Trace(recorder.stages(copies), parameters)
 
 
