@@ -16,7 +16,7 @@ _LAYOUT: Any = {"parallelism": True, "training": {"global_batch_size", "micro_ba
 class Job:
     config: JobConfig = field(compare=False)
     settings: str  # the config without its layout, as text, so that jobs can be the keys of a cache
-    shape: LlamaConfig
+    shape: LlamaConfig = field(hash=False)
     seq_len: int
     batch_size: int
     micro_batch_size: int  # the limit; `rows` is what a rank takes
