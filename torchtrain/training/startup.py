@@ -93,8 +93,9 @@ def start_run(
     with ExitStack() as stack:
         dims, device, peers = join_ranks(config, stack)
         found = _claim_folders(config, store, peers, stack)
-        # A resumed run has all that it needs from `init_from` in its own checkpoint.
-        source = open_source(config.model.init_from, peers) if config.model.init_from and not found else None
+        source = None
+        if config.model.init_from and not found:  # a resumed run has all that it needs in its own checkpoint
+            source = open_source(config.model.init_from, peers, own_model=build is not None)
         shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None)
         corpus, manifest = _prepare_data(config, shape, tokenizer, found, source, peers)
         config.training.global_batch_size = config.training.sequences_a_step(

@@ -1,1 +1,0 @@
-from torchtrain.training.step import StepResult, read_back  # noqa: F401

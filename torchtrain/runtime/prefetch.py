@@ -1,1 +1,0 @@
-from torchtrain.training.batch import Batch, prefetch, to_device  # noqa: F401
