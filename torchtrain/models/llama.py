@@ -146,7 +146,7 @@ class Llama(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward. The input embedding is a look-up, and a tied matrix counts once, as the head."""
         look_up = 0 if self.config.tie_embeddings else self.tok_embeddings.weight.numel()
-        attention = sum(block.attention.wq.out_features for block in self.layers) * seq_len
+        attention = sum(m.wq.out_features for m in self.modules() if isinstance(m, Attention)) * seq_len
         return 6 * (sum(p.numel() for p in self.parameters()) - look_up) + 12 * attention
 
     def forward(
