@@ -41,7 +41,7 @@ def _units(job: Job) -> tuple[dict[str, _Unit], _Unit]:
         shards = [(share(shape[0], job.shards) * math.prod(shape[1:]), sizes) for shape, sizes in parameters]
         state = sum((numel * np.append(sizes, job.itemsize) for numel, sizes in shards), np.zeros(4))
         units[name] = _Unit(*map(round, [*state[:3], *state[[3, 1]] * job.shards * (job.dp > 1)]))
-    return units, _Unit(*map(int, sum(copies[name] * np.array(unit) for name, unit in units.items())))
+    return units, _Unit(*np.dot([copies[name] for name in units], [*units.values()]).tolist())
 
 
 def memory(job: Job) -> Memory:
