@@ -18,7 +18,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from torchtrain.config.data import DataSection, TokenizerSection, ValidationSection
+from torchtrain.config.data import DataSection, ValidationSection
+from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import Corpus, prepare_corpus, show_documents, train_batches
 
 DOCUMENT_CHARS = 4000

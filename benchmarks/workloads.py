@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchtrain.config.flavors import FLAVORS, LlamaConfig
+from torchtrain.config.model import FLAVORS, LlamaConfig
 
 HERE = Path(__file__).parent
 

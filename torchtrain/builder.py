@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.config import JobConfig
-from torchtrain.config.schema import ModelSection
+from torchtrain.config.model import ModelSection
 from torchtrain.errors import UserError
 from torchtrain.models import Llama, LlamaConfig
 from torchtrain.models.initialisation import fill_shards, initial_values

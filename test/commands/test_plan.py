@@ -11,8 +11,8 @@ from support.runs import ROOT, as_file, run, small
 
 from torchtrain import load_config, train
 from torchtrain.cli import main
-from torchtrain.config.flavors import FLAVORS
 from torchtrain.config.keys import KEYS
+from torchtrain.config.model import FLAVORS
 from torchtrain.launch.local import _status
 from torchtrain.models import Llama
 from torchtrain.pretrained.config_json import config_json

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torchtrain import UserError, load_config
 from torchtrain.cli import main
 from torchtrain.config import dump_config
-from torchtrain.config.flavors import RopeScaling
 from torchtrain.config.foreign import RENAMED, SPELLINGS
 from torchtrain.config.keys import KEYS
+from torchtrain.config.model import RopeScaling
 from torchtrain.optim.schedule import learning_rate
 
 LLAMA3 = 'model.name = "llama3"\n'

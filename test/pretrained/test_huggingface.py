@@ -25,7 +25,7 @@ from torchtrain import UserError, train
 from torchtrain.cli import main
 from torchtrain.commands.export import export
 from torchtrain.commands.generate import load_model
-from torchtrain.config.data import TokenizerSection
+from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import prepare_corpus, train_batches
 from torchtrain.pretrained.model_source import open_source
 from torchtrain.pretrained.weight_files import Weights

@@ -12,7 +12,8 @@ import numpy as np
 import sentencepiece
 import tokenizers
 
-from torchtrain.config.data import DataSection, TokenizerSection, ValidationSection
+from torchtrain.config.data import DataSection, ValidationSection
+from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import load_tokenizer, prepare_corpus, prepare_evaluation, show_documents, validation_batches
 
 PROSE = inspect.getsource(argparse)

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from torchtrain.checkpoint.manifest import Manifest
 from torchtrain.config import JobConfig
-from torchtrain.config.flavors import LlamaConfig
 from torchtrain.config.keys import KEYS
+from torchtrain.config.model import LlamaConfig
 from torchtrain.errors import UserError
 
 _HONOURED = [

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtrain.config import JobConfig, load_config
-from torchtrain.config.flavors import LlamaConfig, RopeScaling
+from torchtrain.config.model import LlamaConfig, RopeScaling
 from torchtrain.errors import TorchtrainError, UserError
 
 FORMAT_VERSION = 2

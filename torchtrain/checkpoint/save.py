@@ -12,7 +12,7 @@ from typing import Protocol
 from torchtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, describe_file
 from torchtrain.checkpoint.store import Store
 from torchtrain.checkpoint.tensors import State, host_copy, write_tensors
-from torchtrain.config.schema import CheckpointSection
+from torchtrain.config.saving import CheckpointSection
 from torchtrain.errors import TorchtrainError
 from torchtrain.files import flush, replace_text
 from torchtrain.runtime.peers import Peers

@@ -4,7 +4,7 @@ import logging
 import os
 
 from torchtrain.config import JobConfig
-from torchtrain.config.data import TokenizerSection
+from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import prepare_corpus, show_documents
 from torchtrain.runtime.environment import Ranks, launched
 

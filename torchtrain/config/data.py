@@ -1,45 +1,11 @@
 """The sections that say what to train on."""
 
-import io
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_serializer, model_validator
 
+from torchtrain.config.reading import ReadOptions
 from torchtrain.config.section import NonEmptyStr, Section
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding=name)
-    except LookupError:
-        raise ValueError('should be a text encoding that Python knows, such as "cp1252" or "shift_jis"') from None
-    return name
-
-
-class ReadOptions(Section):
-    """How files are read. `[data]` sets these for all sources, and a source's own table overrides them."""
-
-    format: Literal["auto", "text", "json", "csv", "parquet"] = Field(
-        default="auto", description="auto goes by the file's extension. json includes JSON Lines, and csv TSV."
-    )
-    text_field: NonEmptyStr | None = Field(
-        default=None,
-        description="Field or column that holds a record's text; a.b is a nested one. "
-        "Unset: chat turns, Alpaca's fields, text or content, whichever the records have.",
-    )
-    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = Field(
-        default=None, description="Encoding of files with no byte-order mark. Unset: UTF-8 or UTF-16."
-    )
-    skip_bad_records: bool = Field(default=False, description="Skip and count unreadable records instead of stopping.")
-    train_on_prompts: bool = Field(
-        default=False, description="Make all tokens of instruction and chat records targets, not only the responses."
-    )
-    token_dtype: Literal["uint16", "uint32"] | None = Field(
-        default=None, description="Type of the ids in a .bin file with no header. Unset: uint16, as in nanoGPT."
-    )
-    max_files: PositiveInt | None = Field(
-        default=None, description="Download only the first so many files of a Hugging Face data set. Unset: all."
-    )
 
 
 class SourceTable(ReadOptions):
@@ -61,19 +27,6 @@ def _all_weights_or_none(sources: list[Any]) -> list[Any]:
 
 
 SourceList = Annotated[list[NonEmptyStr | SourceTable], Field(min_length=1), AfterValidator(_all_weights_or_none)]
-
-
-class TokenizerSection(Section):
-    """How text becomes tokens."""
-
-    path: NonEmptyStr | None = Field(
-        default=None,
-        description="A SentencePiece .model, a tokenizer.json, a folder with either, or a Hugging Face model's name. "
-        "Unset: train one on the data.",
-    )
-    vocab_size: PositiveInt | None = Field(
-        default=None, description="Most pieces of a tokenizer that is trained on the data. Unset: the flavour's."
-    )
 
 
 class _Dataset(Section):

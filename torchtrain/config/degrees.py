@@ -1,8 +1,53 @@
-"""How the parallel degrees fit the ranks and the model. The launcher checks this before it starts any rank."""
+"""The `[parallelism]` section, and how its degrees fit the ranks and the model. A launcher checks this first."""
 
 import math
+from typing import Self
 
+from pydantic import (
+    Field,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from torchtrain.config.section import Section
 from torchtrain.errors import UserError
+
+
+class ParallelismSection(Section):
+    """The (dp, tp) mesh. It changes speed and memory, not the losses."""
+
+    data_parallel_degree: int = Field(default=-1, description="Ranks that share the batch; -1 is all that tp leaves.")
+    data_parallel_replicate_degree: PositiveInt = Field(
+        default=1,
+        description="Copies of the model among the dp ranks; must divide dp. Each is sharded over a group of "
+        "neighbouring ranks, so with one copy a node, weights are gathered only within nodes.",
+    )
+    tensor_parallel_degree: PositiveInt = Field(
+        default=1, description="Ranks that split each matrix and each sequence; must divide the KV heads."
+    )
+    reshard_after_forward: bool = Field(
+        default=True, description="Free a block's gathered weights until backward; false trades memory for traffic."
+    )
+
+    @field_validator("data_parallel_degree")
+    @classmethod
+    def _positive_or_rest(cls, degree: int) -> int:
+        if degree < 1 and degree != -1:
+            raise ValueError("should be at least 1, or -1 for all the ranks that tp leaves")
+        return degree
+
+    @model_validator(mode="after")
+    def _replicas_fit(self) -> Self:
+        if self.data_parallel_degree != -1:
+            check_replicas(self.data_parallel_replicate_degree, self.data_parallel_degree)
+        return self
+
+    def dp_size(self, world_size: int) -> int:
+        """The size of the dp axis, if all the degrees fit this many ranks."""
+        dp = resolve_dp(self.data_parallel_degree, self.tensor_parallel_degree, world_size)
+        check_replicas(self.data_parallel_replicate_degree, dp)
+        return dp
 
 
 def resolve_dp(dp: int, tp: int, world_size: int) -> int:

@@ -1,8 +1,10 @@
-"""Every config key, declared once. Flags, `--help`, the JSON Schema and docs/config.md all come from here."""
+"""The whole config, and the sections about training. Each key is declared once, in its section.
 
-from dataclasses import fields, replace
+Flags, `--help`, the JSON Schema and docs/config.md all come from those declarations.
+"""
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import (
     Field,
@@ -11,86 +13,20 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from torchtrain.config.data import DataSection, TokenizerSection, ValidationSection
-from torchtrain.config.degrees import check_replicas, resolve_dp
-from torchtrain.config.flavors import FLAVORS, LlamaConfig, RopeScaling
+from torchtrain.config.data import DataSection, ValidationSection
+from torchtrain.config.degrees import ParallelismSection
+from torchtrain.config.model import ModelSection
+from torchtrain.config.reading import TokenizerSection
+from torchtrain.config.saving import CheckpointSection, JobSection
 from torchtrain.config.section import NonEmptyStr, Section
 
-if TYPE_CHECKING:
-    Flavor = str
-else:
-    Flavor = Literal[*FLAVORS]
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 ActivationCheckpoint = Literal["none", "selective", "full"]
 
-CONFIG_VERSION = 1
 DEFAULT_BATCH_SIZE = 8
-
-
-class JobSection(Section):
-    """Where the job runs and writes."""
-
-    dump_folder: NonEmptyStr = Field(default="outputs", description="Folder for all that the run writes.")
-    description: str = Field(default="", description="A note, shown at the start.")
-    device: Literal["auto", "cuda", "cpu"] = Field(
-        default="auto", description="auto is CUDA on a machine with GPUs, where too few is an error, else the CPU."
-    )
-    timeout_seconds: float = Field(
-        default=600.0, gt=0, le=1e7, description="How long a rank waits for a dead or frozen one before it gives up."
-    )
-    config_version: PositiveInt = Field(default=CONFIG_VERSION, description="Version of this file's format.")
-
-    @field_validator("config_version")
-    @classmethod
-    def _known_version(cls, version: int) -> int:
-        if version > CONFIG_VERSION:
-            raise ValueError(f"this torchtrain reads configs up to version {CONFIG_VERSION}. Upgrade torchtrain")
-        return version
-
-
-class ModelSection(Section):
-    """The model. The keys from `dim` on override the flavour where they are set."""
-
-    name: Literal["llama"] = Field(default="llama", description="Model family.")
-    flavor: Flavor = Field(
-        default="debugmodel",
-        description="A named shape. The llama3 ones scale RoPE as Llama 3.1 does; Llama 3.2's own 1B has factor 32.",
-    )
-    init_from: NonEmptyStr | None = Field(
-        default=None,
-        description="Take weights, shape and tokenizer from a run, a checkpoint, a Hugging Face folder or a hub name.",
-    )
-    dim: PositiveInt | None = Field(default=None, description="Width of the residual stream.")
-    n_layers: PositiveInt | None = Field(default=None, description="Transformer blocks.")
-    n_heads: PositiveInt | None = Field(default=None, description="Query heads.")
-    n_kv_heads: PositiveInt | None = Field(default=None, description="Key and value heads; must divide n_heads.")
-    hidden_dim: PositiveInt | None = Field(default=None, description="Width inside the feed-forward layers.")
-    vocab_size: PositiveInt | None = Field(
-        default=None, description="Rows of the embedding. Unset: the tokenizer's size. It cannot be smaller."
-    )
-    norm_eps: PositiveFloat | None = Field(default=None, description="Epsilon of RMSNorm.")
-    rope_theta: PositiveFloat | None = Field(default=None, description="Base of the RoPE frequencies.")
-    rope_scaling: bool | RopeScaling | None = Field(
-        default=None,
-        description="Llama 3.1's RoPE scaling: true, false, or a table of factor (8), low_freq_factor (1), "
-        "high_freq_factor (4) and original_max_position_embeddings (8192).",
-    )
-    tie_embeddings: bool | None = Field(default=None, description="One matrix for the embedding and the output head.")
-    depth_init: bool | None = Field(
-        default=None, description="Scale a block's initial weights by its own depth, not by the model's."
-    )
-
-    def shape(self, base: LlamaConfig | None = None) -> LlamaConfig:
-        """The flavour, or `base`, with this section's overrides."""
-        values: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(LlamaConfig)}
-        overrides = {name: value for name, value in values.items() if value is not None}
-        if isinstance(self.rope_scaling, bool):
-            overrides["rope_scaling"] = RopeScaling() if self.rope_scaling else None
-        return replace(base or FLAVORS[self.flavor], **overrides)
 
 
 class TrainingSection(Section):
@@ -156,62 +92,6 @@ class SchedulerSection(Section):
         default=1.0, ge=0, le=1, description="The last share of all steps decays, but never the warm-up."
     )
     min_lr_factor: float = Field(default=0.0, ge=0, le=1, description="The decay heads for this share of the peak.")
-
-
-class ParallelismSection(Section):
-    """The (dp, tp) mesh. It changes speed and memory, not the losses."""
-
-    data_parallel_degree: int = Field(default=-1, description="Ranks that share the batch; -1 is all that tp leaves.")
-    data_parallel_replicate_degree: PositiveInt = Field(
-        default=1,
-        description="Copies of the model among the dp ranks; must divide dp. Each is sharded over a group of "
-        "neighbouring ranks, so with one copy a node, weights are gathered only within nodes.",
-    )
-    tensor_parallel_degree: PositiveInt = Field(
-        default=1, description="Ranks that split each matrix and each sequence; must divide the KV heads."
-    )
-    reshard_after_forward: bool = Field(
-        default=True, description="Free a block's gathered weights until backward; false trades memory for traffic."
-    )
-
-    @field_validator("data_parallel_degree")
-    @classmethod
-    def _positive_or_rest(cls, degree: int) -> int:
-        if degree < 1 and degree != -1:
-            raise ValueError("should be at least 1, or -1 for all the ranks that tp leaves")
-        return degree
-
-    @model_validator(mode="after")
-    def _replicas_fit(self) -> Self:
-        if self.data_parallel_degree != -1:
-            check_replicas(self.data_parallel_replicate_degree, self.data_parallel_degree)
-        return self
-
-    def dp_size(self, world_size: int) -> int:
-        """The size of the dp axis, if all the degrees fit this many ranks."""
-        dp = resolve_dp(self.data_parallel_degree, self.tensor_parallel_degree, world_size)
-        check_replicas(self.data_parallel_replicate_degree, dp)
-        return dp
-
-
-class CheckpointSection(Section):
-    """Saving and resuming."""
-
-    enable: bool = Field(default=True, description="Save at intervals, on a signal and at the end, and resume.")
-    folder: NonEmptyStr = Field(default="checkpoint", description="Folder of the checkpoints, in the dump folder.")
-    interval: PositiveInt = Field(default=500, description="Steps or seconds between saves.")
-    interval_type: Literal["steps", "seconds"] = Field(default="steps", description="Unit of the interval.")
-    keep_latest_k: NonNegativeInt = Field(default=3, description="Checkpoints to keep; 0 keeps all.")
-    async_save: bool = Field(default=True, description="Write in the background, from a copy in host memory.")
-    load_step: PositiveInt | None = Field(
-        default=None, description="Resume from this step and set later checkpoints aside. Unset: the newest."
-    )
-
-    @model_validator(mode="after")
-    def _load_needs_enable(self) -> Self:
-        if self.load_step is not None and not self.enable:
-            raise ValueError(f"checkpoint.load_step = {self.load_step} needs checkpoint.enable = true")
-        return self
 
 
 class MetricsSection(Section):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from torchtrain.config.data import DataSection, TokenizerSection, ValidationSection
+from torchtrain.config.data import DataSection, ValidationSection
+from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets.cache import Cache, key_of, open_cache
 from torchtrain.datasets.files.parts import Part, find_parts
 from torchtrain.datasets.files.sources import Source, find_sources

@@ -1,6 +1,6 @@
 """Llama as plain torch.nn. Nothing here knows a mesh."""
 
-from torchtrain.config.flavors import FLAVORS, LlamaConfig, RopeScaling
+from torchtrain.config.model import FLAVORS, LlamaConfig, RopeScaling
 from torchtrain.models.attention import KVCache
 from torchtrain.models.llama import Llama
 from torchtrain.models.loss import IGNORE_INDEX, linear_cross_entropy

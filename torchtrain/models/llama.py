@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchtrain.config.flavors import LlamaConfig
+from torchtrain.config.model import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.models.attention import Attend, DocumentAttention, KVCache, causal_attention
 from torchtrain.models.initialisation import Normal, fill_shards, initial_values

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchtrain.config.flavors import LlamaConfig
+from torchtrain.config.model import LlamaConfig
 
 
 def rope_table(config: LlamaConfig, positions: Tensor) -> Tensor:

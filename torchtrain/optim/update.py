@@ -50,7 +50,7 @@ class Optimizer:
         for optimizer in self.optimizers:
             optimizer.param_groups[:] = [part for group in optimizer.param_groups for part in _by_mesh(group)]
         self._groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        self._settings = [copy.deepcopy(group | {"params": None}) for group in self._groups]
+        self._settings: list[dict[str, Any]] = [copy.deepcopy(group | {"params": None}) for group in self._groups]
         self._check_each_is_updated_once()
         self.peak_lr = max(float(group["lr"]) for group in self._groups)
         device = next(model.parameters()).device

@@ -6,38 +6,15 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+from torch.distributed.tensor import DTensor
 
 from torchtrain.config.degrees import check_replicas, check_vocabulary
 from torchtrain.config.schema import ActivationCheckpoint, Precision
-from torchtrain.errors import UserError
 from torchtrain.models import Llama
-from torchtrain.parallelisms import tensor_parallel as tp
 from torchtrain.parallelisms.activation_checkpoint import apply_activation_checkpointing
 from torchtrain.parallelisms.fsdp import apply_fsdp
+from torchtrain.parallelisms.llama_table import apply_llama_table
 from torchtrain.runtime.device import compute_dtype
-
-
-def llama_tp_plan() -> dict[str, ParallelStyle]:
-    """Between the matrix products, activations are [batch, sequence / tp, dim].
-
-    They stay DTensors, which know their whole shape. With plain tensors uneven sizes fail, and torch.compile silently
-    drops the embedding's gradient.
-    """
-    return {
-        "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False),
-        "layers.*.attention_norm": tp.Replicated(),
-        "layers.*.attention": tp.GatherSequence(),
-        "layers.*.attention.w[qkv]": ColwiseParallel(),
-        "layers.*.attention.wo": tp.ScatterSequence(),
-        "layers.*.ffn_norm": tp.Replicated(),
-        "layers.*.feed_forward": tp.GatherSequence(),
-        "layers.*.feed_forward.w[13]": ColwiseParallel(use_local_output=False),
-        "layers.*.feed_forward.w2": tp.ScatterSequence(),
-        "norm": tp.Replicated(),
-        "output": tp.VocabParallelHead(),
-    }
 
 
 def parallelize_llama(
@@ -59,7 +36,7 @@ def parallelize_llama(
     model.config.check_tensor_parallel_degree(mesh["tp"].size())
     check_replicas(replicate_degree, mesh["dp"].size())
     check_vocabulary(model.config.vocab_size, mesh["tp"].size())
-    _apply_table(model, mesh)
+    apply_llama_table(model, mesh)
     model.tie_weights()  # tensor parallelism made two parameters of one, and FSDP must see one
     # Selective checkpointing goes inside the compiled graph, where it steers what the compiler keeps. Full goes around
     # it, because torch 2.13 fails to compile a graph that has DTensors and recomputes attention.
@@ -83,19 +60,6 @@ def parallelize_llama(
         replicate_degree=replicate_degree,
         cast_inputs=False,  # the RoPE table and the loss scale must stay float32
     )
-
-
-def _apply_table(model: Llama, mesh: DeviceMesh) -> None:
-    """A parameter that the table misses is refused on any mesh, so that a laptop shows it."""
-    plan = llama_tp_plan()
-    placing = [pattern for pattern, style in plan.items() if not isinstance(style, tp.GatherSequence)]
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and not any(tp.matches(name.rpartition(".")[0], pattern) for pattern in placing):
-            raise UserError(f"the tensor-parallel table does not place {name}. Add its module to llama_tp_plan.")
-    tp.apply_tensor_parallel(model, mesh, plan)
-    if mesh["tp"].size() > 1:
-        for part in (*model.layers, *model.children()):  # outside the compiled code, and inside FSDP's gathering
-            part.register_forward_pre_hook(tp.sum_replicated_gradients)
 
 
 def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

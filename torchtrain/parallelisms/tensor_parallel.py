@@ -72,7 +72,7 @@ class VocabParallelHead(Replicated):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         module.register_forward_pre_hook(_head_inputs)
-        module.register_forward_hook(lambda _, args, result: result.full_tensor())
+        module.register_forward_hook(lambda _, args, result: result.full_tensor().clone())  # FSDP warns of a view
         return super()._apply(module, device_mesh)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
-from torchtrain.config.flavors import LlamaConfig, RopeScaling
+from torchtrain.config.model import LlamaConfig, RopeScaling
 from torchtrain.errors import UserError
 from torchtrain.pretrained.folder import CONFIG, GENERATION_CONFIG, read_json
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchtrain.builder import new_model
 from torchtrain.checkpoint.tensors import listed, model_state
-from torchtrain.config.flavors import LlamaConfig
+from torchtrain.config.model import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.models.initialisation import Region, fill_shards
 from torchtrain.pretrained.folder import CONFIG, INDEX, WEIGHTS, read_json, write_json

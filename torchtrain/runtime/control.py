@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torchtrain.config.schema import CheckpointSection
+from torchtrain.config.saving import CheckpointSection
 from torchtrain.runtime.peers import Peers
 from torchtrain.runtime.program import STOP_SIGNALS
 

@@ -116,7 +116,8 @@ def _row(run: Run, unread: list[StepResult]) -> Row:
 
 def _catch_up(run: Run, unread: list[StepResult]) -> Row:
     """Count the unread steps' targets and skipped updates into the progress. Returns the last one's figures."""
-    progress, row = run.progress, {}
+    progress = run.progress
+    row: Row = {}
     for step, row in enumerate(read_back(unread, run.dp) if unread else [], progress.step - len(unread) + 1):
         progress.tokens += row["tokens"]
         if math.isfinite(row["grad_norm"]):

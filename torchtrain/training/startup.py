@@ -22,7 +22,7 @@ from torchtrain.checkpoint.save import Saver
 from torchtrain.checkpoint.store import Store
 from torchtrain.checkpoint.tensors import model_state, read_tensors, saved_names
 from torchtrain.config import JobConfig, dump_config
-from torchtrain.config.data import TokenizerSection
+from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import Corpus, Tokenizer, prepare_corpus
 from torchtrain.errors import UserError
 from torchtrain.files import replace_text

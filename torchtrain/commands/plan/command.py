@@ -17,7 +17,7 @@ from torchtrain.commands.plan.rows import cost, fewest_gpus, fits, largest_micro
 from torchtrain.commands.plan.simulate import simulate
 from torchtrain.config import JobConfig
 from torchtrain.config.degrees import check_vocabulary
-from torchtrain.config.flavors import LlamaConfig
+from torchtrain.config.model import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.pretrained.config_json import CONFIG, read_config
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torchtrain.config import JobConfig
 from torchtrain.config.degrees import share
-from torchtrain.config.flavors import LlamaConfig
+from torchtrain.config.model import LlamaConfig
 from torchtrain.config.schema import ActivationCheckpoint, Precision
 
 # No trace depends on these, or it takes them from the job's own fields.

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtrain.config.data import DataSection, ReadOptions, SourceTable
+from torchtrain.config.data import DataSection, SourceTable
+from torchtrain.config.reading import ReadOptions
 from torchtrain.datasets import hub_files as hub
 from torchtrain.datasets.cache import Cache
 from torchtrain.datasets.files.names import format_of, is_beside_data, split_of, unpacked

@@ -6,7 +6,7 @@ import runpy
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from torchtrain.config.data import ReadOptions
+from torchtrain.config.reading import ReadOptions
 from torchtrain.datasets.files.sources import DataFile
 from torchtrain.datasets.readers.compression import DAMAGE
 from torchtrain.datasets.readers.csv import ABOVE_HEADER, read_csv

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from torchtrain.config.data import ReadOptions
+from torchtrain.config.reading import ReadOptions
 from torchtrain.datasets.readers.faults import MARK_UNDECODABLE, MAX_RECORD_CHARS, BadRecord, check_text, too_long
 
 # The fields that tell each layout, then those that it may also have. The first that fits is taken: the Alpaca data

@@ -12,7 +12,7 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from torchtrain.config.data import ReadOptions
+from torchtrain.config.reading import ReadOptions
 from torchtrain.datasets.cache import key_of
 from torchtrain.datasets.files.sources import DataFile
 from torchtrain.datasets.readers.faults import BadRecord

@@ -1,12 +1,12 @@
-"""The shape of a Llama model, and the named shapes. They live here so that a config is checked without torch."""
+"""The shape of a model, the named shapes, and the `[model]` section. They are here so that a config needs no torch."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from torchtrain.config.degrees import list_divisors
-from torchtrain.config.section import Section
+from torchtrain.config.section import NonEmptyStr, Section
 from torchtrain.errors import UserError
 
 
@@ -109,3 +109,48 @@ FLAVORS = {
     "llama3-8B": _llama3(dim=4096, n_layers=32, n_heads=32, hidden_dim=14336),
     "llama3-70B": _llama3(dim=8192, n_layers=80, n_heads=64, hidden_dim=28672),
 }
+if TYPE_CHECKING:
+    Flavor = str
+else:
+    Flavor = Literal[*FLAVORS]
+
+
+class ModelSection(Section):
+    """The model. The keys from `dim` on override the flavour where they are set."""
+
+    name: Literal["llama"] = Field(default="llama", description="Model family.")
+    flavor: Flavor = Field(
+        default="debugmodel",
+        description="A named shape. The llama3 ones scale RoPE as Llama 3.1 does; Llama 3.2's own 1B has factor 32.",
+    )
+    init_from: NonEmptyStr | None = Field(
+        default=None,
+        description="Take weights, shape and tokenizer from a run, a checkpoint, a Hugging Face folder or a hub name.",
+    )
+    dim: PositiveInt | None = Field(default=None, description="Width of the residual stream.")
+    n_layers: PositiveInt | None = Field(default=None, description="Transformer blocks.")
+    n_heads: PositiveInt | None = Field(default=None, description="Query heads.")
+    n_kv_heads: PositiveInt | None = Field(default=None, description="Key and value heads; must divide n_heads.")
+    hidden_dim: PositiveInt | None = Field(default=None, description="Width inside the feed-forward layers.")
+    vocab_size: PositiveInt | None = Field(
+        default=None, description="Rows of the embedding. Unset: the tokenizer's size. It cannot be smaller."
+    )
+    norm_eps: PositiveFloat | None = Field(default=None, description="Epsilon of RMSNorm.")
+    rope_theta: PositiveFloat | None = Field(default=None, description="Base of the RoPE frequencies.")
+    rope_scaling: bool | RopeScaling | None = Field(
+        default=None,
+        description="Llama 3.1's RoPE scaling: true, false, or a table of factor (8), low_freq_factor (1), "
+        "high_freq_factor (4) and original_max_position_embeddings (8192).",
+    )
+    tie_embeddings: bool | None = Field(default=None, description="One matrix for the embedding and the output head.")
+    depth_init: bool | None = Field(
+        default=None, description="Scale a block's initial weights by its own depth, not by the model's."
+    )
+
+    def shape(self, base: LlamaConfig | None = None) -> LlamaConfig:
+        """The flavour, or `base`, with this section's overrides."""
+        values: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(LlamaConfig)}
+        overrides = {name: value for name, value in values.items() if value is not None}
+        if isinstance(self.rope_scaling, bool):
+            overrides["rope_scaling"] = RopeScaling() if self.rope_scaling else None
+        return replace(base or FLAVORS[self.flavor], **overrides)
