@@ -17,7 +17,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from torchtrain.errors import UserError
 from torchtrain.models import Llama, llama, loss
-from torchtrain.parallelisms import parallelize, parallelize_llama
+from torchtrain.parallelisms import llama_table, parallelize_llama
 from torchtrain.parallelisms.tensor_parallel import Replicated
 
 CASE = Case(ODD, seq_len=13, batch=7)
@@ -85,8 +85,8 @@ def edited(changes, shape):
 
 
 def edited_run(names, case, dp, tp):
-    table = parallelize.llama_tp_plan() | ({"layers.*": Replicated()} if "gain" in names else {})
-    with mock.patch.object(parallelize, "llama_tp_plan", lambda: table):
+    table = llama_table.llama_tp_plan() | ({"layers.*": Replicated()} if "gain" in names else {})
+    with mock.patch.object(llama_table, "llama_tp_plan", lambda: table):
         return sharded_run(case, dp, tp, "cpu", partial(edited, [EDITS[name] for name in names]))
 
 
