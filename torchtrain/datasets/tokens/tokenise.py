@@ -5,29 +5,28 @@ just the shards that are neither there nor being made. That divides even one com
 how an interrupted build goes on.
 """
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from itertools import chain, pairwise, product
 from pathlib import Path
 
 import numpy as np
 
-from torchtrain.datasets.cache import Cache, claim, key_of, recall, remembered
+from torchtrain.datasets.cache import Cache, claim
 from torchtrain.datasets.files.parts import Part, check_unchanged
 from torchtrain.datasets.files.sources import DataFile, Source
 from torchtrain.datasets.progress_bar import ProgressBar
 from torchtrain.datasets.readers.faults import Tally
 from torchtrain.datasets.readers.reader import Reader
-from torchtrain.datasets.samples import Stream
 from torchtrain.datasets.segments import Segment
 from torchtrain.datasets.tokenizer.base import Tokenizer
-from torchtrain.datasets.tokens.layout import FIRST_RELEASE, probe, sample_of, segments_of
+from torchtrain.datasets.tokens.entries import entry_folders
+from torchtrain.datasets.tokens.index import Built, open_entry
+from torchtrain.datasets.tokens.layout import segments_of
 from torchtrain.datasets.tokens.shards import CachedShard, write_shard
 from torchtrain.files import replace_text
 from torchtrain.threads import read_ahead
@@ -37,8 +36,6 @@ logger = logging.getLogger(__name__)
 SHARD_CHARS = 32 << 20
 _CALL_CHARS = 1 << 20  # for one call of the tokenizer, whose results take a hundred bytes a token
 _SEGMENT_COST = 32  # in characters, so that a shard of tiny records fits in memory too
-
-Built = tuple[list[CachedShard], Tally]
 
 
 @dataclass
@@ -53,8 +50,8 @@ class _ShardText:
 
 def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache) -> Built:
     """The source's shards in order, and what was left out of them."""
-    folders = _folders(source, parts, tokenizer, cache)
-    built = {i: done for i, folder in enumerate(folders) if (done := _open(folder))}
+    folders = entry_folders(source, parts, tokenizer, cache, SHARD_CHARS)
+    built = {i: done for i, folder in enumerate(folders) if (done := open_entry(folder))}
     missing = [i for i in cache.staggered(len(parts)) if i not in built]
     if total := sum(parts[i].size for i in missing):
         logger.info("Tokenising %s (%s MB) into %s", source.name, f"{total / 1e6:,.1f}", cache.root)
@@ -65,52 +62,12 @@ def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache:
                 continue
             with claim(folders[i] / "part", wait=False) as is_first:
                 if is_first or helping:
-                    while not (done := _open(folders[i])):
+                    while not (done := open_entry(folders[i])):
                         _build(folders[i], parts[i], Reader(source.options), tokenizer, progress.reach)
                     built[i] = done
                     progress.advance(parts[i].size)
     in_order = [built[i] for i in range(len(parts))]
     return [shard for shards, _ in in_order for shard in shards], sum((tally for _, tally in in_order), Tally())
-
-
-def _folders(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache) -> list[Path]:
-    """Each part's place in the cache. Its files are sampled again only when this package's code has changed."""
-    files = sorted(Path(__file__).parents[1].glob("**/[!.]*.py"))
-    code = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-    probes = list(map(probe, ("text", "json", "csv", "turns")))  # these also notice code that a script has patched
-
-    def find(part: Part) -> Path:
-        inputs = key_of(part.content, source.recipe, tokenizer.fingerprint, SHARD_CHARS)
-        choose = partial(_key_with_layout, cache.root / "tokens" / inputs, part, source, tokenizer)
-        try:
-            key = remembered(cache.root / "layouts" / f"{key_of(inputs, code, probes)}.json", choose)
-        except OSError:  # a finished cache may be read-only
-            key = choose()
-        return cache.root / "tokens" / key
-
-    return cache.map(find, parts)
-
-
-def _key_with_layout(old_folder: Path, part: Part, source: Source, tokenizer: Tokenizer) -> str:
-    """Version 0.1 made `old_folder`, keyed by the inputs alone. It serves as long as the part reads as it did then."""
-    sample = sample_of(part.files, source.options, tokenizer)
-    check_unchanged(part.files)
-    segments = sample.start + sample.later
-    encoded = tokenizer.encode_segments(segments)
-    marked = [[(token, segment.is_target) for token in ids] for segment, ids in zip(segments, encoded, strict=True)]
-    if (old := _open(old_folder)) and old[0] and sample.probes.items() <= FIRST_RELEASE.items():
-        start = list(chain.from_iterable(marked[: len(sample.start)]))
-        stored = Stream.of("", None, old[0]).read(0, max(1, len(start) + sample.is_whole))  # no token may follow
-        if start == list(zip(stored.tokens.tolist(), stored.is_target.tolist(), strict=True)):
-            return old_folder.name
-    return key_of(old_folder.name, marked, [segment.opens for segment in segments], sample.probes)
-
-
-def _open(folder: Path) -> Built | None:
-    if (index := recall(folder / "index.json")) is None:
-        return None
-    shards = [shard for i in range(index["shards"]) if (shard := CachedShard.open(folder / f"{i}.shard"))]
-    return (shards, Tally(**index["left_out"])) if len(shards) == index["shards"] else None
 
 
 def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, report: Callable[[float], None]) -> None:
@@ -128,7 +85,7 @@ def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, repor
                     arrays = _encode(text.segments, tokenizer, report, before, text.bytes_read)
                     check_unchanged(text.files)
                     write_shard(path, *arrays)
-                elif _open(folder):
+                elif open_entry(folder):
                     return
             report(before := text.bytes_read)
     check_unchanged(part.files)
