@@ -12,7 +12,7 @@ from pydantic import (
 
 from torchtrain.config.section import NonEmptyStr, Section
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 
 
 class JobSection(Section):
