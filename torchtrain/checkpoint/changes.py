@@ -37,12 +37,16 @@ def honoured_changes(saved: JobConfig, config: JobConfig) -> list[str]:
     return _differences(saved, config, [key for key in _HONOURED if attrgetter(key)(config) is not None])
 
 
-def refuse_other_run(checkpoint: Path, saved: Manifest, config: JobConfig, shape: LlamaConfig) -> None:
+def refuse_other_run(
+    checkpoint: Path, saved: Manifest, config: JobConfig, shape: LlamaConfig, *, branch: bool = False
+) -> None:
     """Refuse another model, or another order of the data."""
     problems = _differences(saved.config, config, _DATA_ORDER)
     if config.model.init_from is not None:
         problems += _differences(saved.config, config, ["model.init_from"])
     sizes = [name for name in vars(shape) if name not in ("depth_init", "n_kv_heads")] + ["kv_heads"]
+    if branch:
+        sizes.remove("rope_scaling")
     for size in sizes:
         key = "model.n_kv_heads" if size == "kv_heads" else f"model.{size}"
         if (before := getattr(saved.shape, size)) != (now := getattr(shape, size)):

@@ -121,6 +121,6 @@ def _stream(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: 
     stream = Stream.of(source.name, source.weight, [shard for shard in shards if shard.n_tokens])
     if not stream.has_targets():
         raise UserError(f"{source.name} has no targets to learn from: {str(left_out) or 'it is empty'}.")
-    if left_out != Tally():
+    if str(left_out):
         logger.warning("%s: %s.", source.name, left_out)
     return stream

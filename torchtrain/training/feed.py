@@ -1,7 +1,7 @@
 """All that a run knows of its data: how many steps it has, and what each of them is fed."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -64,6 +64,12 @@ class Feed:
     def validation_batches(self, step: int, mesh: DeviceMesh) -> Iterator[list[MicroBatch]]:
         assert self.corpus.validation is not None
         return validation_batches(self.corpus.validation, steps=self._config.validation.steps, **self._share(mesh))
+
+    def validate(
+        self, step: int, mesh: DeviceMesh, measure: Callable[[Iterator[list[MicroBatch]]], dict[str, float] | None]
+    ) -> dict[str, float] | None:
+        """The validation figures after `step`. None as soon as `measure` gives None."""
+        return measure(self.validation_batches(step, mesh))
 
     def log_start(self, mesh: DeviceMesh) -> None:
         training, train = self._config.training, self.corpus.train
