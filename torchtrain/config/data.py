@@ -1,11 +1,24 @@
 """The sections that say what to train on."""
 
+import re
+from decimal import Decimal
+from itertools import pairwise
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_serializer,
+    model_validator,
+)
 
 from torchtrain.config.reading import ReadOptions
 from torchtrain.config.section import NonEmptyStr, Section
+
+_POWERS = {"": 0, "K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
 
 
 class SourceTable(ReadOptions):
@@ -66,3 +79,46 @@ class ValidationSection(Section):
         if self.dataset is not None and self.fraction:
             raise ValueError("validation.dataset and validation.fraction are both set. Keep one")
         return self
+
+
+class Stage(Section):
+    """A change of the data from one step on. What a stage leaves unset stays as it was before that step."""
+
+    from_step: PositiveInt = Field(description="The first step that it governs.")
+    dataset: NonEmptyStr | SourceList | None = Field(
+        default=None, description="The mix, named as data.dataset is. Each source goes on where it stopped."
+    )
+    seq_len: PositiveInt | None = Field(
+        default=None, description="Tokens in a sequence. A new length starts a fresh order of the data."
+    )
+    global_batch_size: PositiveInt | None = Field(default=None, description="Sequences in one optimizer step.")
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.dataset is None and self.seq_len is None and self.global_batch_size is None:
+            raise ValueError(f"the stage from step {self.from_step} should set dataset, seq_len or global_batch_size")
+        return self
+
+
+def _in_order(stages: list[Stage]) -> list[Stage]:
+    for before, after in pairwise(stage.from_step for stage in stages):
+        if after <= before:
+            raise ValueError(f"from_step = {after} follows {before}. List the stages in order, one for each step")
+    return stages
+
+
+Stages = Annotated[list[Stage], AfterValidator(_in_order)]
+
+
+def _count_of_tokens(value: Any) -> Any:
+    if not isinstance(value, str | float):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d\d?)?) ?([KMBGT]?)", str(value).upper().replace("_", ""))
+    if not match or (count := Decimal(match[1]).scaleb(_POWERS[match[2]])) != int(count):
+        raise ValueError('should be a whole number of tokens, such as 1000000, "500M", "1.5B" or "2T"')
+    return int(count)
+
+
+TokenCount = Annotated[
+    int, Field(gt=0, le=10**18), BeforeValidator(_count_of_tokens, json_schema_input_type=PositiveInt | float | str)
+]
