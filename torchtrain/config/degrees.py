@@ -13,6 +13,8 @@ from pydantic import (
 from torchtrain.config.section import Section
 from torchtrain.errors import UserError
 
+_WITHIN_DP = ("data_parallel_replicate_degree",)
+
 
 class ParallelismSection(Section):
     """The (dp, tp) mesh. It changes speed and memory, not the losses."""
@@ -21,7 +23,8 @@ class ParallelismSection(Section):
     data_parallel_replicate_degree: PositiveInt = Field(
         default=1,
         description="Copies of the model among the dp ranks; must divide dp. Each is sharded over a group of "
-        "neighbouring ranks, so with one copy a node, weights are gathered only within nodes.",
+        "neighbouring ranks, so with one copy a node, weights are gathered only within nodes. Where dp is -1, a "
+        "degree that does not divide it is lowered to one that does.",
     )
     tensor_parallel_degree: PositiveInt = Field(
         default=1, description="Ranks that split each matrix and each sequence; must divide the KV heads."
@@ -48,6 +51,20 @@ class ParallelismSection(Section):
         dp = resolve_dp(self.data_parallel_degree, self.tensor_parallel_degree, world_size)
         check_replicas(self.data_parallel_replicate_degree, dp)
         return dp
+
+    def fitted(self, world_size: int) -> tuple[Self, str | None]:
+        """The degrees for this many ranks, and a warning if they differ from those asked for.
+
+        Where dp is -1 a job must go on after it loses a node, so a degree that no longer divides dp is lowered.
+        """
+        dp = resolve_dp(self.data_parallel_degree, self.tensor_parallel_degree, world_size)
+        asked = {key: getattr(self, key) for key in _WITHIN_DP if dp % getattr(self, key)}
+        fits = {key: max(d for d in divisors(dp) if d < degree) for key, degree in asked.items()}
+        warnings = [
+            f"parallelism.{key} = {degree} does not divide dp, which is {dp}, so this run uses {fits[key]}"
+            for key, degree in asked.items()
+        ]
+        return self.model_copy(update=fits), "; ".join(warnings) or None
 
 
 def resolve_dp(dp: int, tp: int, world_size: int) -> int:

@@ -1,23 +1,42 @@
-"""The attention kernels. Each takes q, k and v as [batch, positions, heads, head_dim], and returns q's shape."""
+"""The attention kernels. None makes a mask that grows with the square of the sequence."""
 
-from collections.abc import Callable
+import inspect
 from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_FLASH_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
+_QUERIES_A_CALL = 512  # under a window, without flash attention
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return _sdpa(q, k, v, mask=None, is_causal=True)
+class Attend(Protocol):
+    """Takes q, k and v as [batch, positions, heads, head_dim], and returns q's shape.
+
+    With a `window`, position i sees j where 0 <= i - j < window. `scale` replaces head_dim ** -0.5.
+    """
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale: float | None = None
+    ) -> Tensor: ...
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale: float | None = None) -> Tensor:
+    rows, length = q.shape[:2]
+    if window is None or window >= length:
+        return _sdpa(q, k, v, scale, is_causal=True)
+    if _has_flash(q):
+        return _flash(q, k, v, torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length, window, scale)
+    return _banded(q, k, v, window, scale)
 
 
 class DocumentAttention:
-    """Causal attention within each packed document, with no sequence-squared mask.
+    """Causal attention within each packed document.
 
     `starts` are offsets into the flattened batch: each row's and each document's start, then the total length.
     Give them as an array: FSDP would move a tensor to the GPU, and the host would wait to read it back.
@@ -29,17 +48,12 @@ class DocumentAttention:
         # The lengths differ in every batch, and each would be compiled anew.
         self._one_call_a_document = torch.compiler.disable(partial(_one_call_a_document, starts.diff().tolist()))
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if not _has_flash(q):
-            return self._one_call_a_document(q, k, v)
-        from torch.nn.attention.varlen import varlen_attn
-
-        longest = q.size(1)
-        k, v = _repeat_heads(k, q), _repeat_heads(v, q)  # torch 2.11's varlen_attn cannot group heads
-        q_flat, k_flat, v_flat = (x.flatten(0, 1) for x in (q, k, v))
-        out = varlen_attn(q_flat, k_flat, v_flat, self.starts, self.starts, longest, longest, window_size=(-1, 0))
-        assert isinstance(out, Tensor)
-        return out.view_as(q)
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale: float | None = None
+    ) -> Tensor:
+        if _has_flash(q):
+            return _flash(q, k, v, self.starts, window, scale)
+        return self._one_call_a_document(q, k, v, window, scale)
 
 
 class KVCache:
@@ -49,7 +63,9 @@ class KVCache:
         self.length = 0
         self._stored: Tensor | None = None  # [2, batch, capacity, kv_heads, head_dim]
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale: float | None = None
+    ) -> Tensor:
         start, end = self.length, self.length + q.size(1)
         if self._stored is None or end > self._stored.size(2):
             grown = k.new_empty(2, k.size(0), 2 * end, *k.shape[2:])
@@ -58,27 +74,63 @@ class KVCache:
             self._stored = grown
         self._stored[0, :, start:end], self._stored[1, :, start:end] = k, v
         self.length = end
-        keys, values = self._stored[:, :, :end]
-        # is_causal aligns the first query with the first key, which is right only while the cache is empty.
-        needs_mask = start > 0 and q.size(1) > 1
-        mask = q.new_ones(q.size(1), end, dtype=torch.bool).tril(start) if needs_mask else None
+        first = 0 if window is None else max(0, start - window + 1)
+        keys, values = self._stored[:, :, first:end]
         # Not cuDNN's kernel, which newer GPUs prefer: it is planned anew for each length, so here for each token.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            return _sdpa(q, keys, values, mask=mask, is_causal=start == 0)
+            if start == 0:  # is_causal aligns the first query with the first key, which is right only now
+                return causal_attention(q, keys, values, window, scale)
+            mask = _band(q, q.size(1), end - first, window or end) if q.size(1) > 1 else None
+            return _sdpa(q, keys, values, scale, mask=mask)
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None, is_causal: bool) -> Tensor:
+def _sdpa(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, *, mask: Tensor | None = None, is_causal: bool = False
+) -> Tensor:
     if q.is_cuda and (mask is not None or not _has_flash(q)):
         # Of CUDA's fused kernels only flash groups heads. Left grouped, these would take the sequence-squared one.
         k, v = _repeat_heads(k, q), _repeat_heads(v, q)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=k.size(1) != q.size(1))
+    grouped = k.size(1) != q.size(1)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
     return out.transpose(1, 2)
 
 
-def _one_call_a_document(lengths: list[int], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    pieces = (x.flatten(0, 1)[None].split(lengths, dim=1) for x in (q, k, v))
-    return torch.cat([causal_attention(*qkv) for qkv in zip(*pieces, strict=True)], dim=1).view(q.shape)
+def _flash(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, window: int | None, scale: float | None) -> Tensor:
+    """CUDA's variable-length kernel, which knows both documents and windows."""
+    if not _FLASH_GROUPS_HEADS:
+        k, v = _repeat_heads(k, q), _repeat_heads(v, q)
+    options: dict[str, Any] = {"enable_gqa": True} if k.size(2) != q.size(2) else {}
+    longest, before = q.size(1), -1 if window is None else window - 1
+    flat = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    out = varlen_attn(*flat, starts, starts, longest, longest, scale=scale, window_size=(before, 0), **options)
+    assert isinstance(out, Tensor)
+    return out.view_as(q)
+
+
+def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float | None) -> Tensor:
+    """A window, a few queries at a time. All those calls share one small mask, and the first `window` need none."""
+    size = min(window, _QUERIES_A_CALL)
+    mask = _band(q, size, size + window - 1, window)
+    outs = [_sdpa(q[:, :window], k[:, :window], v[:, :window], scale, is_causal=True)]
+    for i, queries in enumerate(q[:, window:].split(size, dim=1)):
+        n_keys = queries.size(1) + window - 1
+        keys, values = (x.narrow(1, i * size + 1, n_keys) for x in (k, v))
+        outs.append(_sdpa(queries, keys, values, scale, mask=mask[: queries.size(1), :n_keys]))
+    return torch.cat(outs, dim=1)
+
+
+def _band(like: Tensor, n_queries: int, n_keys: int, window: int) -> Tensor:
+    """What to add to the scores, where the last query belongs to the last key."""
+    hidden, past = like.new_full((n_queries, n_keys), -torch.inf), n_keys - n_queries
+    return hidden.triu(past + 1) + hidden.tril(past - window)
+
+
+def _one_call_a_document(
+    lengths: list[int], q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None
+) -> Tensor:
+    documents = zip(*(x.flatten(0, 1)[None].split(lengths, dim=1) for x in (q, k, v)), strict=True)
+    return torch.cat([causal_attention(q, k, v, window, scale) for q, k, v in documents], dim=1).view(q.shape)
 
 
 def _has_flash(q: Tensor) -> bool:

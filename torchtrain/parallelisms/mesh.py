@@ -23,6 +23,12 @@ class ParallelDims:
         return init_device_mesh(device_type, (self.dp, self.tp), mesh_dim_names=("dp", "tp"))
 
 
+def data_rank_and_size(mesh: DeviceMesh, context_degree: int = 1) -> tuple[int, int]:
+    """Which share of a batch's sequences this rank takes, and of how many. Its context and tp peers take the same."""
+    dp = axis(mesh, "dp")
+    return dp.get_local_rank() // context_degree, dp.size() // context_degree
+
+
 def axis(mesh: DeviceMesh, name: str) -> DeviceMesh:
     """`mesh[name]`, unless the caller has taken the axis already."""
     if mesh.ndim > 1:

@@ -1,0 +1,39 @@
+"""Windows, document masks and the KV cache against attention's formula."""
+
+import pytest
+import torch
+from support.attention import SCALE, by_formula, check_attention, random_qkv
+
+from torchtrain.models import KVCache, attention
+
+
+@pytest.mark.parametrize("documents", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 2, 5, 22, 23, 99])
+def test_results_and_gradients_follow_the_formula(monkeypatch, device, window, documents):
+    monkeypatch.setattr(attention, "_QUERIES_A_CALL", 4)
+    check_attention(window, documents, device)
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 99])
+@pytest.mark.parametrize("sizes", [[9, 1, 1, 7, 5], [1, 2, 20]])
+@torch.no_grad()
+def test_the_cache_gives_the_same_in_any_portions(device, window, sizes):
+    qkv, cache = random_qkv(device), KVCache()
+    outs = [cache(*part, window, SCALE) for part in zip(*(x.split(sizes, 1) for x in qkv), strict=True)]
+    torch.testing.assert_close(torch.cat(outs, 1), by_formula(*qkv, window))
+
+
+def bytes_kept_under_a_window(length):
+    kept, x = {}, torch.zeros(1, length, 1, 8, requires_grad=True)
+
+    def keep(saved):
+        kept[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        return saved.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda saved: saved):
+        attention.causal_attention(x, x, x, window=32)
+    return sum(kept.values())
+
+
+def test_memory_under_a_window_grows_no_faster_than_the_sequence():
+    assert bytes_kept_under_a_window(2048) <= 4 * bytes_kept_under_a_window(512)

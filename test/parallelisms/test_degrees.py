@@ -1,0 +1,19 @@
+"""Degrees that must fit the ranks and the model."""
+
+import pytest
+
+from torchtrain import UserError
+from torchtrain.config.degrees import ParallelismSection
+
+
+def test_replicas_that_no_longer_fit_after_a_lost_node_are_lowered():
+    asked = ParallelismSection(tensor_parallel_degree=2, data_parallel_replicate_degree=20)
+    assert asked.fitted(160) == (asked, None)
+    fitted, warning = asked.fitted(152)
+    assert (fitted.data_parallel_replicate_degree, fitted.dp_size(152)) == (19, 76)
+    assert "= 20 does not divide dp, which is 76, so this run uses 19" in warning
+
+
+def test_a_dp_that_is_set_is_never_fitted():
+    with pytest.raises(UserError, match="the world size is 152 ranks"):
+        ParallelismSection(data_parallel_degree=160, data_parallel_replicate_degree=20).fitted(152)
