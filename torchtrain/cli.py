@@ -14,7 +14,7 @@ from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.config import JobConfig, dump_config, load_config
 from torchtrain.config.flags import parse_flags
 from torchtrain.config.reference import help_text
-from torchtrain.errors import UserError
+from torchtrain.errors import UserError, printable
 from torchtrain.metrics.hardware import GPU_GIB
 from torchtrain.runtime.environment import Ranks, launched
 from torchtrain.runtime.logs import set_up_logging
@@ -131,9 +131,10 @@ def _train(options: argparse.Namespace, rest: list[str]) -> int:
 def _config(options: argparse.Namespace, rest: list[str]) -> int:
     """check a config, but not the files that it names, and print it resolved"""
     config = load_config(rest)
-    sys.stdout.write(
-        json.dumps(JobConfig.model_json_schema(), indent=2) + "\n" if options.schema else dump_config(config)
-    )
+    if options.schema:
+        print(json.dumps(JobConfig.model_json_schema(), indent=2))
+    else:
+        print(*(f"# {note}\n" for note in config.notes), dump_config(config), sep="", end="")
     return 0
 
 
@@ -144,7 +145,7 @@ def _prepare(options: argparse.Namespace, rest: list[str]) -> int:
     config = load_config(rest)
     set_up_logging()
     for document in prepare(config, show=options.show or 0):
-        print(document, end="\n\n")
+        print(printable(document), end="\n\n")
     return 0
 
 

@@ -1,6 +1,7 @@
 """Errors that are shown as one message, with no traceback."""
 
 import importlib
+import re
 from types import ModuleType
 
 
@@ -9,11 +10,19 @@ class TorchtrainError(Exception):
 
     exit_status = 1
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class UserError(TorchtrainError, ValueError):
-    """A mistake in a config, flag or input file. The message names the place, the values and the mend."""
+    """A mistake in a config, flag or input file. The message names the place, the values and the fix."""
 
     exit_status = 2
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a file's name or content cannot command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -82,6 +82,19 @@ def test_untidy_files_read_as_the_clean_one(file, raw):
         ("[training]\nseq_length = 8", "unknown key training.seq_length. Did you mean training.seq_len?"),
         ("[training]\nlr = 0.1", "Did you mean optimizer.lr?"),
         ("[trainig]\nsteps = 1", "Did you mean training.steps?"),
+        ("[training]\ngradient_accumulation_steps = 4", "Set training.global_batch_size and training.micro_batch"),
+        ("[training]\nlearning_rate = 4", "Did you mean optimizer.lr?"),
+        ("[training]\nlabel_smoothing_steps = 4", "See --help for the keys."),
+        ("[dpo]\nbeta = 0.1", "no preference training"),
+        ("[model]\nload_in_4bit = true", "no quantised training"),
+        ('[job]\nextends = "a.toml"', "first line"),
+        ('extends = "my.toml"', "extends itself"),
+        ('[job]\n"\\u001b[2J" = 1', r"unknown key job.\x1b[2J"),
+        ("[model]\nn_layers = 1_000_000_000", "model.n_layers = 1000000000 is above the limit, which is 2,048"),
+        ("[tokenizer]\nvocab_size = 1_000_000_000", "above the limit"),
+        (f"[checkpoint]\ninterval = {10**30}", "above the limit"),
+        ("[training]\nseq_len = 1_000_000\nglobal_batch_size = 1_000_000", "4,294,967,296 tokens a step"),
+        ("[lr_scheduler]\ndecay_steps = 5\ndecay_fraction = 0.5", "stand in each other's place"),
         ("[trainig]", "unknown section [trainig]"),
         ("seq_len = 1", "seq_len stands outside a [section]. Did you mean training.seq_len?"),
         ('[training]\nsteps = "ten"', 'training.steps = "ten": should be a valid integer'),
@@ -102,7 +115,7 @@ def test_untidy_files_read_as_the_clean_one(file, raw):
         ('[job]\n\ndescription = "oops', "line 3"),
         ("[job]\ndescription =\u00a0'a'", r'''"description =\xa0'a'"'''),
         (b'[job]\ndescription = "\xe9"', "line 2 is not UTF-8"),
-        ("[job]\nconfig_version = 2", "up to version 1"),
+        ("[job]\nconfig_version = 3", "up to version 2"),
         ("[checkpoint]\nenable = false\nload_step = 3", "needs checkpoint.enable = true"),
         ("[training]\nbatch_size = 0", "training.batch_size = 0"),
         ("[training]\nbatch_size = 2\nmicro_batch_size = 3", "batch_size = 2 and training.micro_batch_size = 3"),
@@ -243,3 +256,21 @@ def test_the_extra_table_takes_anything_and_flags_set_keys_in_it(tmp_path):
         load_config(path)
     with pytest.raises(UserError, match=r"extra\.day\.x cannot be set"):
         load_config(path, {"extra.day.x": 1})
+
+
+def test_a_file_extends_others_by_its_own_folder_and_prints_merged(tmp_path, capsys):
+    (tmp_path / "sweep").mkdir()
+    (tmp_path / "base.toml").write_text("training = {batch_size = 2, seed = 1}\nextra.a = {b = 1, c = 2}")
+    (tmp_path / "sweep/mid.toml").write_text('extends = "../base.toml"\nlr_scheduler.warmup_steps = 9\nextra.a.c = 3')
+    top = 'extends = "mid.toml"\ntraining.micro_batch_size = 5\nlr_scheduler.warmup_fraction = 0.5'
+    (path := tmp_path / "sweep/top.toml").write_text(top)
+    expected = {"training.micro_batch_size": 5, "training.seed": 1, "extra": {"a": {"b": 1, "c": 3}}}
+    assert load_config(path) == load_config(overrides=expected | {"lr_scheduler.warmup_fraction": 0.5})
+    assert load_config(path, ["--lr_scheduler.warmup_steps=4"]).lr_scheduler.warmup_fraction is None
+    assert main(["config", str(path)]) == 0
+    (tmp_path / "merged.toml").write_text(printed := capsys.readouterr().out)
+    assert load_config(tmp_path / "merged.toml") == load_config(path) and "warmup_steps" not in printed
+    jsonschema.validate(tomllib.loads(top), JobConfig.model_json_schema())
+    (tmp_path / "base.toml").write_text("training.seed = -1")
+    with pytest.raises(UserError, match=r"base\.toml: training\.seed = -1"):
+        load_config(path)

@@ -256,3 +256,19 @@ def test_any_value_of_their_keys_gives_a_config_or_a_message(load, value):
             load(f"{LLAMA3}{key} = {value}", "--validation.enable --checkpoint.enable")
         except UserError as error:
             assert key in str(error)
+
+
+def test_a_file_that_says_when_to_save_saves_and_its_defaults_are_named(load, path, capsys):
+    assert load(LLAMA3 + "checkpoint.interval = 5").checkpoint.enable
+    assert not load(LLAMA3 + "checkpoint = {interval = 5, enable_checkpoint = false}").checkpoint.enable
+    load(LLAMA3 + "training.steps = 5")
+    main(["config", str(path)])
+    note = capsys.readouterr().out.splitlines()[0]
+    assert note.startswith("# ") and "data.shuffle = false" in note and "checkpoint.enable = false" in note
+    assert "training.steps" not in note
+
+
+def test_a_fused_norm_is_the_same_norm(load):
+    assert load(LLAMA3 + 'model.norm_type = "fused_rmsnorm"') == load(LLAMA3)
+    with pytest.raises(UserError, match="no other norm"):
+        load(LLAMA3 + 'model.norm_type = "layernorm"')

@@ -28,6 +28,8 @@ def test_the_reference_rates():
         ({"min_lr_factor": 0.2}, [1, 0.8, 0.6, 0.4]),
         ({"decay_fraction": 0.5}, [1, 1, 1, 0.5]),
         ({"decay_fraction": 0.0}, [1, 1, 1, 1]),
+        ({"decay_steps": 2}, [1, 1, 1, 0.5]),
+        ({"warmup_fraction": 0.5}, [1 / 3, 2 / 3, 1, 0.5]),
         ({"warmup_steps": 9}, [0.1, 0.2, 0.3, 0.4]),
     ],
 )

@@ -8,7 +8,11 @@ from pydantic.fields import FieldInfo
 from torchtrain.config.schema import JobConfig
 from torchtrain.config.section import Section
 
-SECTIONS: dict[str, type[Section]] = {name: kind for name, kind in JobConfig.__annotations__.items() if name != "extra"}
+SECTIONS: dict[str, type[Section]] = {
+    name: field.default_factory  # type: ignore[misc]
+    for name, field in JobConfig.model_fields.items()
+    if isinstance(field.default_factory, type(Section))
+}
 KEYS: dict[str, FieldInfo] = {
     f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
 }

@@ -1,29 +1,24 @@
 """A TOML file and flags to a checked JobConfig, and back."""
 
-import codecs
-import copy
-import difflib
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import tomli
 import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from torchtrain.config.flags import is_extra, parse_flags
 from torchtrain.config.foreign import RENAMED, SPELLINGS, Given, respell, torchtitan
-from torchtrain.config.keys import KEYS, SECTIONS
+from torchtrain.config.keys import SECTIONS
 from torchtrain.config.schema import JobConfig
+from torchtrain.config.suggestions import KNOWN, suggest
+from torchtrain.config.toml_files import Layer, read_layers
 from torchtrain.errors import UserError
 
 _COMMAND_LINE, _DEFAULT = "command line", "torchtitan's default"
-_KNOWN = [*KEYS, *RENAMED, *SPELLINGS]
 
 
 @dataclass(frozen=True)
@@ -51,25 +46,29 @@ def load_config(
         flags |= overrides
     else:
         path, flags = parse_flags([*words, *overrides])
-    file = {} if path is None else _read_toml(path)
-    extra = _with_flags(file.pop("extra", {}), {key: flags.pop(key) for key in list(flags) if is_extra(key)})
+    layers = [*(read_layers(path) if path is not None else []), (_COMMAND_LINE, flags)]
+    extra = _take_extra(layers)
+    file = {key: value for _, values in layers[:-1] for key, value in values.items()}
     is_torchtitan = torchtitan.is_torchtitan(file if path else {"model.name": flags.get("model.name", "llama")})
-    if is_torchtitan and "validation.dataset" in file:
-        file.setdefault("validation.enable", False)
-    defaults = torchtitan.DEFAULTS if is_torchtitan else {}
-    settings = _merge([(_DEFAULT, defaults), (path or "", file), (_COMMAND_LINE, flags)], file)
+    if is_torchtitan and "validation.dataset" in file and "validation.enable" not in file:
+        layers[-2][1]["validation.enable"] = False
+    defaults = torchtitan.defaults(file | flags) if is_torchtitan else {}
+    settings = _merge([(_DEFAULT, defaults), *layers], file)
+    _choose_among_alternatives(settings, [_DEFAULT, *(place for place, _ in layers)])
 
-    tables: dict[str, dict[str, Any]] = {"extra": extra}
+    tables: dict[str, Any] = {"extra": extra}
     for key, setting in settings.items():
-        section, name = key.split(".")
+        section, _, name = key.rpartition(".")
         value = torchtitan.our_value(key, setting.value) if is_torchtitan else setting.value
-        tables.setdefault(section, {})[name] = value
+        (tables.setdefault(section, {}) if section else tables)[name] = value
     try:
         config = JobConfig.model_validate(tables)
     except ValidationError as error:
         raise UserError(_explain(error.errors(), settings)) from None
     if is_torchtitan:
         torchtitan.match_schedule(config, file)
+        taken = {key: setting.value for key, setting in settings.items() if setting.place == _DEFAULT}
+        config.notes.append(torchtitan.note_on_defaults(taken))
     return config
 
 
@@ -78,58 +77,39 @@ def dump_config(config: JobConfig) -> str:
     return tomli_w.dumps(config.model_dump(exclude_none=True))
 
 
-def _with_flags(extra: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The free table, with flags such as `extra.a.b` set in it. None takes a key out."""
-    root = {"extra": extra}
-    for key, value in flags.items():
-        *path, name = key.split(".")
-        table = root
-        for part in path:
-            if not isinstance(table := table.setdefault(part, {}), dict):
-                raise UserError(f"{_COMMAND_LINE}: {key} cannot be set, since {part} is not a table.")
-        table.pop(name, None)
-        table |= {} if value is None else {name: copy.deepcopy(value)}
+def _take_extra(layers: list[Layer]) -> dict[str, Any]:
+    """The free table, from the files' `[extra]` and flags such as `--extra.a.b`. None takes a key out."""
+    root: dict[str, Any] = {}
+    for place, values in layers:
+        for key in filter(is_extra, list(values)):
+            value = values.pop(key)
+            for name in reversed(key.split(".")):
+                value = {name: value}
+            root = _overlaid(root, value, f"{place}: {key}")
     return root.get("extra", {})
 
 
-def _read_toml(path: str) -> dict[str, Any]:
-    """The file's values by `section.key`."""
-    try:
-        raw = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read the config file {path}: {error.strerror}.") from None
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        tables = tomli.loads(text)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        end = f"at the end of the file, line {len(text.splitlines())}"
-        # Shown with escapes, since the cause may be invisible, as a no-break space from a web page is.
-        at = re.search(r"at line (\d+)", str(error))
-        shown = ": " + repr(text.split("\n")[int(at[1]) - 1][:200]) if at else ""
-        raise UserError(f"{path}: broken TOML: {str(error).replace('at end of document', end)}{shown}.") from None
-
-    for section, table in tables.items():
-        if not isinstance(table, dict):
-            hint = f" Write [{section}] once, above its keys." if section in SECTIONS else _suggest(section)
-            raise UserError(f"{path}: {section} stands outside a [section].{hint}")
-    return dict(_flatten(tables, path))
+def _overlaid(below: Any, above: Any, place: str) -> Any:
+    if not isinstance(above, dict):
+        return above
+    if not isinstance(below, dict):
+        raise UserError(f"{place} cannot be set, since it would replace {_show(below)} by a table.")
+    merged = below | {key: _overlaid(below.get(key, {}), value, place) for key, value in above.items()}
+    return {key: value for key, value in merged.items() if value is not None}
 
 
-def _flatten(table: dict[str, Any], path: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in table.items():
-        if not isinstance(value, dict) or prefix + name in (*_KNOWN, "extra"):
-            yield prefix + name, value
-        elif value or any(key.startswith(f"{prefix}{name}.") for key in _KNOWN):
-            yield from _flatten(value, path, f"{prefix}{name}.")
-        else:
-            raise UserError(f"{path}: unknown section [{prefix}{name}]. The sections are {', '.join(SECTIONS)}.")
+def _choose_among_alternatives(settings: dict[str, _Setting], places: list[str]) -> None:
+    """Of keys that stand in each other's place, the one from the latest place counts."""
+    for name, section in SECTIONS.items():
+        for keys in ([f"{name}.{key}" for key in group] for group in section.ALTERNATIVES):
+            given = [key for key in keys if key in settings and settings[key].value is not None]
+            given.sort(key=lambda key: places.index(settings[key].place))
+            for key in given[:-1]:
+                if (other := settings.pop(key)).place == settings[given[-1]].place:
+                    raise UserError(f"{other} and {settings[given[-1]].line} stand in each other's place. Keep one.")
 
 
-def _merge(layers: list[tuple[str, Mapping[str, Any]]], file: Mapping[str, Any]) -> dict[str, _Setting]:
+def _merge(layers: list[Layer], file: Mapping[str, Any]) -> dict[str, _Setting]:
     """By our keys; a later layer beats an earlier one. All that cannot be translated goes into one error."""
     given = {RENAMED.get(key, key): value for _, values in layers for key, value in values.items()}
     last_place = {RENAMED.get(key, key): place for place, values in layers for key in values}
@@ -163,8 +143,8 @@ def _respell_all(values: Mapping[str, Any], place: str, given: Given, problems: 
     settings: dict[str, _Setting] = {}
     overruled: dict[str, _Setting] = {}
     for spelling, written in values.items():
-        if spelling not in _KNOWN:
-            problems.append(f"{place}: unknown key {spelling}.{_suggest(spelling)}")
+        if spelling not in KNOWN:
+            problems.append(f"{place}: unknown key {spelling}.{suggest(spelling)}")
             continue
         line = f"{spelling} = {_show(written)}"
         try:
@@ -178,17 +158,6 @@ def _respell_all(values: Mapping[str, Any], place: str, given: Given, problems: 
                 problems.append(f"{place}: {other.line} and {line} both set {key}, and disagree. Keep one.")
             into[key] = _Setting(value, place, line)
     return settings | overruled
-
-
-def _suggest(key: str) -> str:
-    """The right name in another section, or else a close name."""
-    section, _, name = key.lower().rpartition(".")
-    by_section = sorted(KEYS, key=lambda k: -difflib.SequenceMatcher(None, section, k.split(".")[0]).ratio())
-    matches = [k for k in by_section if k.split(".")[1] == name]
-    matches += difflib.get_close_matches(key.lower(), _KNOWN, n=1)
-    if not matches:
-        return " See --help for the keys."
-    return f" Did you mean {RENAMED.get(matches[0], matches[0])}?"
 
 
 def _explain(errors: list[ErrorDetails], settings: dict[str, _Setting]) -> str:

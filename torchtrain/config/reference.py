@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from torchtrain.config.foreign import RENAMED, SPELLINGS
 from torchtrain.config.keys import SECTIONS, accepted
+from torchtrain.config.limits import LIMITS, MOST_TOKENS_A_STEP
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "list"}
 _INTRODUCTION = """\
@@ -17,15 +18,24 @@ A config is a TOML file. Every key is also a flag, `--section.key VALUE` or `--s
 file. A boolean flag takes `true` or `false`, and alone means true; `none` unsets a key that has no default; lists and
 tables are written as in TOML. Relative paths start at the working directory.
 
+A file that starts with `extends = "base.toml"` has all of that file's keys, and overrides some. This one path starts at
+the file's own folder. A list, such as `stages`, replaces the base's. Give each file of a sweep its own
+`job.dump_folder`.
+
 `torchtrain config my.toml` checks a config and prints it resolved. `torchtrain config --schema` prints a JSON Schema
 for editors. This page is made by `python -m torchtrain.config.reference`.
 """
-_SPELLINGS = """\
+_LIMITS = f"""\
 ## [extra]
 
 Any keys, for [your own code](library.md) to read from `config.extra`. They are flags too, as in `--extra.dropout 0.1`,
 and checkpoints keep them.
 
+## Limits
+
+A larger size is refused at once, also by `torchtrain config`. A step has at most {MOST_TOKENS_A_STEP:,} tokens.
+"""
+_SPELLINGS = """\
 ## Other spellings
 
 These keys, from March 2024 and from [torchtitan](torchtitan.md), work in any file and as flags. Two spellings of one
@@ -51,6 +61,7 @@ def markdown() -> str:
         for key, field in section.model_fields.items():
             lines.append(f"| `{key}` | {', '.join(_types(field))} | {_default(field)} | {field.description} |")
         lines.append("")
+    lines += [_LIMITS, "| Key | At most |", "|---|---|", *(f"| `{key}` | {n:,} |" for key, n in LIMITS.items()), ""]
     groups: dict[str, list[str]] = {}
     for key, conversion in SPELLINGS.items():
         groups.setdefault(conversion.meaning, []).append(key)

@@ -3,8 +3,9 @@
 Flags, `--help`, the JSON Schema and docs/config.md all come from those declarations.
 """
 
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,11 +14,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
 from torchtrain.config.data import DataSection, ValidationSection
 from torchtrain.config.degrees import ParallelismSection
+from torchtrain.config.limits import check_size, check_step_size
 from torchtrain.config.model import ModelSection
 from torchtrain.config.reading import TokenizerSection
 from torchtrain.config.saving import CheckpointSection, JobSection
@@ -84,12 +87,20 @@ class OptimizerSection(Section):
 class SchedulerSection(Section):
     """The learning rate: a linear warm-up, a plateau if `decay_fraction` leaves room for one, then a decay."""
 
+    ALTERNATIVES = (("warmup_steps", "warmup_fraction"), ("decay_fraction", "decay_steps"))
+
     warmup_steps: NonNegativeInt = Field(default=2, description="Steps before the first one at the peak rate.")
+    warmup_fraction: float | None = Field(
+        default=None, ge=0, le=1, description="The warm-up as a share of all steps, in place of warmup_steps."
+    )
     decay_type: Literal["linear", "cosine", "sqrt", "constant"] = Field(
         default="linear", description="Shape of the decay; sqrt is 1 - sqrt(progress)."
     )
     decay_fraction: float = Field(
         default=1.0, ge=0, le=1, description="The last share of all steps decays, but never the warm-up."
+    )
+    decay_steps: NonNegativeInt | None = Field(
+        default=None, description="The last so many steps decay, in place of decay_fraction."
     )
     min_lr_factor: float = Field(default=0.0, ge=0, le=1, description="The decay heads for this share of the peak.")
 
@@ -111,8 +122,19 @@ class ProfilingSection(Section):
     interval: PositiveInt = Field(default=10, description="Trace each step whose number is a multiple of this.")
 
 
+@dataclass
+class _Notes:
+    lines: list[str] = field(default_factory=list, compare=False)  # two spellings of one config are equal
+
+
 class JobConfig(Section):
     """A whole run. The defaults are a debug run."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *arguments: Any) -> dict[str, Any]:
+        schema = super().__get_pydantic_json_schema__(*arguments)
+        schema["properties"]["extends"] = {"type": "string", "description": "A file whose keys this one overrides."}
+        return schema
 
     job: JobSection = Field(default_factory=JobSection)
     model: ModelSection = Field(default_factory=ModelSection)
@@ -128,11 +150,32 @@ class JobConfig(Section):
     profiling: ProfilingSection = Field(default_factory=ProfilingSection)
     extra: dict[str, JsonValue] = Field(default_factory=dict, description="Any keys, for your own code to read.")
 
+    _notes: _Notes = PrivateAttr(default_factory=_Notes)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _within_limits(cls, tables: Any) -> Any:
+        """Before the sections' own checks, some of which would take long on such a size."""
+        for name, table in tables.items() if isinstance(tables, dict) else ():
+            for key, value in table.items() if isinstance(table, dict) and name != "extra" else ():
+                check_size(f"{name}.{key}", value)
+        return tables
+
+    @model_validator(mode="after")
+    def _step_within_limits(self) -> Self:
+        check_step_size(self.training.sequences_a_step(dp=1), self.training.seq_len)
+        return self
+
     @model_validator(mode="after")
     def _model_fits_mesh(self) -> Self:
         if self.model.init_from is None:  # otherwise the shape is known only once its files are read
             self.model.shape().check_tensor_parallel_degree(self.parallelism.tensor_parallel_degree)
         return self
+
+    @property
+    def notes(self) -> list[str]:
+        """What its user should know about how this config was read."""
+        return self._notes.lines
 
     @property
     def dump_folder(self) -> Path:

@@ -14,9 +14,11 @@ _DECAYS = {
 
 def learning_rate(step: int, steps: int, peak: float, schedule: SchedulerSection) -> float:
     """The rate of `step`, from 1 to `steps`. Neither end is zero, so that no step is wasted."""
-    if step <= schedule.warmup_steps:
-        return peak * step / (schedule.warmup_steps + 1)
-    decay_steps = min(round(schedule.decay_fraction * steps), steps - schedule.warmup_steps)
+    warmup = schedule.warmup_steps if schedule.warmup_fraction is None else round(schedule.warmup_fraction * steps)
+    if step <= warmup:
+        return peak * step / (warmup + 1)
+    wanted = round(schedule.decay_fraction * steps) if schedule.decay_steps is None else schedule.decay_steps
+    decay_steps = min(wanted, steps - warmup)
     progress = max(0, step - 1 - (steps - decay_steps)) / max(1, decay_steps)
     floor = schedule.min_lr_factor
     return peak * (floor + (1 - floor) * _DECAYS[schedule.decay_type](progress))

@@ -1,5 +1,6 @@
 """What a torchtitan file means beyond its spellings: other defaults, other flavours, another count of the warm-up."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,7 +55,8 @@ FAMILIES: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 _SHARED = {
-    *(key for key in KEYS if key.startswith(("optimizer.", "metrics."))),
+    *(f"optimizer.{name}" for name in ("name", "lr", "beta1", "beta2", "eps", "weight_decay")),
+    *(f"metrics.{name}" for name in ("log_freq", "enable_tensorboard", "save_tb_folder", "enable_wandb")),
     *("job.dump_folder", "job.description", "model.flavor", "validation.dataset", "validation.steps"),
     *(f"training.{name}" for name in ("steps", "seq_len", "global_batch_size", "max_norm")),
     *("training.seed", "training.compile", "training.deterministic"),
@@ -65,6 +67,7 @@ _SHARED = {
 _MARCH_2024 = {*MARCH_2024, "training.checkpoint_folder", "training.enable_selective_ac"}
 _ONLY_THEIRS = {*RENAMED, *SPELLINGS} - _MARCH_2024
 _GONE_BY_0_2 = ("checkpoint.enable_checkpoint", "float8.", "job.print_args", "lr_scheduler.lr_min", "training.batch_")
+_HOW_TO_SAVE = {key for key in KEYS if key.startswith("checkpoint.")} - {"checkpoint.enable"}
 _UNSET_BY_MINUS_1 = ("training.global_batch_size", "checkpoint.load_step", "validation.steps")
 
 
@@ -73,6 +76,19 @@ def is_torchtitan(file: Mapping[str, Any]) -> bool:
     if "model.name" in file:
         return str(file["model.name"]) in FAMILIES
     return bool(_ONLY_THEIRS & set(file)) and not (KEYS.keys() - _SHARED) & set(file)
+
+
+def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Whoever says when or where to save, and not whether to, wants checkpoints."""
+    return DEFAULTS | {"checkpoint.enable": any(RENAMED.get(key, key) in _HOW_TO_SAVE for key in given)}
+
+
+def note_on_defaults(taken: Mapping[str, Any]) -> str:
+    """Names those of the defaults that were `taken` which differ from ours."""
+    differing = [f"{key} = {json.dumps(x)}" for key, x in taken.items() if key in KEYS and x != KEYS[key].default]
+    return (
+        f"this config counts as torchtitan's, and takes these defaults: {', '.join(differing) or 'none'}"
+    )
 
 
 def flavor_keys(name: str, flavor: str, file: Mapping[str, Any], *, has_weights: bool) -> dict[str, Any]:
@@ -98,7 +114,7 @@ def our_value(key: str, value: Any) -> Any:
 def match_schedule(config: JobConfig, file: Mapping[str, Any]) -> None:
     """Give the same rate at every step: torchtitan's warm-up includes the first step at the peak, and ours does not."""
     schedule, steps = config.lr_scheduler, config.training.steps
-    if schedule.warmup_steps and not _is_from_2024(file):
+    if schedule.warmup_steps and schedule.warmup_fraction is None and not _is_from_2024(file):
         warmup = min(schedule.warmup_steps, steps)
         schedule.warmup_steps = warmup - 1
         schedule.decay_fraction = min(schedule.decay_fraction, (steps - warmup) / steps)

@@ -22,6 +22,12 @@ def _saving(allowed: Any, lack: str, *names: str) -> dict[str, Conversion]:
     return _only(allowed, lack, *(f"checkpoint.{name}" for name in names), when="checkpoint.enable")
 
 
+def _norm_type(name: str, given: Given) -> dict[str, Any]:
+    if name.lower() not in ("rmsnorm", "fused_rmsnorm", "compiled_rmsnorm"):  # three kernels for one function
+        raise ValueError('torchtrain has no other norm. Use "rmsnorm"')
+    return {}
+
+
 _FLOAT8 = ("enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp")
 
 LIMITED = {
@@ -40,7 +46,7 @@ LIMITED = {
     **_only(False, "optimizer step inside backward", "optimizer.early_step_in_backward"),
     **_only(False, "compiled autograd", "parallelism.enable_compiled_autograd"),
     **_only("inductor", "other compiler", "compile.backend", when="compile.enable"),
-    **_only("rmsnorm", "other norm", "model.norm_type"),
+    "model.norm_type": Conversion((str,), "nothing; refused unless it is an RMSNorm", _norm_type),
     **_only(False, "TorchFT", "fault_tolerance.enable"),
     **_only("", "plug-in modules", "experimental.custom_args_module", "experimental.custom_import"),
     **_only("", "plug-in modules", "job.custom_config_module"),
