@@ -27,17 +27,21 @@ def parallelize_llama(
     compile_backend: str = "inductor",
     reshard_after_forward: bool = True,
     replicate_degree: int = 1,
+    adapt: Callable[[Llama], None] | None = None,
 ) -> Llama:
     """Shard a Llama over a (dp, tp) mesh, in place. Gradients are averaged over dp.
 
     A model with weights keeps them. One on the meta device stays there, for `to_empty` and then `init_weights`.
     An axis of size 1 costs nothing, so on a 1 x 1 mesh the parameters stay plain tensors.
+    `adapt(model)` may freeze or add parameters: it runs once tp has placed them, and before FSDP takes them over.
     """
     model.config.check_tensor_parallel_degree(mesh["tp"].size())
     check_replicas(replicate_degree, mesh["dp"].size())
     check_vocabulary(model.config.vocab_size, mesh["tp"].size())
     apply_llama_table(model, mesh)
     model.tie_weights()  # tensor parallelism made two parameters of one, and FSDP must see one
+    if adapt:
+        adapt(model)
     # Selective checkpointing goes inside the compiled graph, where it steers what the compiler keeps. Full goes around
     # it, because torch 2.13 fails to compile a graph that has DTensors and recomputes attention.
     if activation_checkpoint != "full":
