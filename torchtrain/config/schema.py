@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from torchtrain.config.adapters import LoraSection
 from torchtrain.config.data import DataSection, ValidationSection
 from torchtrain.config.degrees import ParallelismSection
 from torchtrain.config.limits import check_size, check_step_size
@@ -138,6 +139,7 @@ class JobConfig(Section):
 
     job: JobSection = Field(default_factory=JobSection)
     model: ModelSection = Field(default_factory=ModelSection)
+    lora: LoraSection = Field(default_factory=LoraSection)
     tokenizer: TokenizerSection = Field(default_factory=TokenizerSection)
     data: DataSection = Field(default_factory=DataSection)
     training: TrainingSection = Field(default_factory=TrainingSection)
