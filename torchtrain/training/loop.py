@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 
 from torchtrain.checkpoint.tensors import model_state
 from torchtrain.config import JobConfig
-from torchtrain.datasets import train_batches, validation_batches
 from torchtrain.errors import TorchtrainError
 from torchtrain.metrics.meter import Row, joined
 from torchtrain.metrics.outputs import Outputs
@@ -74,7 +73,7 @@ def _loop(run: Run, outputs: Outputs, control: Control, after_step: AfterStep | 
     config, training, progress, dp = run.config, run.config.training, run.progress, run.dp
     if progress.unwritten_row:
         _report(run, progress.unwritten_row, outputs, control)
-    host_batches = train_batches(run.corpus.train, seed=training.seed, start=progress.samples, **run.share)
+    host_batches = run.feed.train_batches(run.mesh)
     unread: list[StepResult] = []  # reading them makes the host wait, so only a row or a checkpoint does
     run.meter.restart_clock()
     with closing(prefetch(host_batches, run.device)) as batches:
@@ -83,7 +82,7 @@ def _loop(run: Run, outputs: Outputs, control: Control, after_step: AfterStep | 
             lr = learning_rate(step, training.steps, run.optimizer.peak_lr, config.lr_scheduler)
             with maybe_profile(step, config.profiling, config.dump_folder, run.peers):
                 unread.append(train_step(run.model, run.optimizer, run.meter.timed_next(batches), dp, lr))
-                progress.advance(run.batch_size)
+                progress.advance(run.feed.batch_size(step))
                 row = _row(run, unread) if _row_due(run) else None
             if after_step:
                 row = _with_users_figures(run, row, after_step(run, step) or {})
@@ -110,8 +109,9 @@ def _validation_due(run: Run) -> bool:
 
 
 def _row(run: Run, unread: list[StepResult]) -> Row:
-    row = joined({"step": run.progress.step}, _catch_up(run, unread))
-    return joined(row, run.meter.figures(run.batch_size * run.config.training.seq_len))
+    step = run.progress.step
+    row = joined({"step": step}, _catch_up(run, unread))
+    return joined(row, run.meter.figures(run.feed.batch_size(step) * run.feed.seq_len(step)))
 
 
 def _catch_up(run: Run, unread: list[StepResult]) -> Row:
@@ -149,7 +149,7 @@ def _with_users_figures(run: Run, row: Row | None, figures: Mapping[str, float])
 def _report(run: Run, row: Row, outputs: Outputs, control: Control) -> None:
     """Validate if that is due, and write the row."""
     if run.corpus.validation is not None and _validation_due(run):
-        batches = validation_batches(run.corpus.validation, steps=run.config.validation.steps, **run.share)
+        batches = run.feed.validation_batches(run.progress.step, run.mesh)
         figures = measure_loss(run.model, prefetch(batches, run.device), run.dp, control.stop_requested)
         if figures is None:  # a signal cut it short, and the resumed run makes up for it
             run.progress.unwritten_row = row

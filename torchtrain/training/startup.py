@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.builder import build_model, fit_vocabulary, shape_of_source
-from torchtrain.checkpoint.changes import honoured_changes, refuse_other_data, refuse_other_run
+from torchtrain.checkpoint.changes import honoured_changes, refuse_other_run
 from torchtrain.checkpoint.claim import check_shared, claim_folder
 from torchtrain.checkpoint.find import Found, clear_the_way, find_checkpoint
 from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, Progress
@@ -23,7 +22,7 @@ from torchtrain.checkpoint.store import Store
 from torchtrain.checkpoint.tensors import model_state, read_tensors, saved_names
 from torchtrain.config import JobConfig, dump_config
 from torchtrain.config.reading import TokenizerSection
-from torchtrain.datasets import Corpus, Tokenizer, prepare_corpus
+from torchtrain.datasets import Corpus, Tokenizer
 from torchtrain.errors import UserError
 from torchtrain.files import replace_text
 from torchtrain.metrics.hardware import peak_flops
@@ -37,6 +36,7 @@ from torchtrain.runtime.device import compute_dtype, deterministic_kernels, devi
 from torchtrain.runtime.environment import Ranks
 from torchtrain.runtime.malloc import keep_freed_memory
 from torchtrain.runtime.peers import Peers, join_job
+from torchtrain.training.feed import Feed
 from torchtrain.training.own_model import BuildModel, build_own_model
 
 logger = logging.getLogger(__name__)
@@ -48,12 +48,12 @@ MakeOptimizers = Callable[[nn.Module, JobConfig], Sequence[torch.optim.Optimizer
 class Run:
     """A run in progress, on one rank."""
 
-    config: JobConfig  # with the global batch size filled in
+    config: JobConfig  # with the global batch size and the number of steps filled in
     model: nn.Module
     mesh: DeviceMesh
     device: torch.device
     optimizer: Optimizer  # its `optimizers` are torch's
-    corpus: Corpus
+    feed: Feed
     peers: Peers
     found: Found | None  # the checkpoint that it resumed from
     manifest: Manifest  # all of a checkpoint but its tensors, with the live progress
@@ -65,22 +65,16 @@ class Run:
         return self.mesh["dp"]
 
     @property
+    def corpus(self) -> Corpus:
+        return self.feed.corpus
+
+    @property
     def tokenizer(self) -> Tokenizer:
         return self.corpus.tokenizer
 
     @property
     def progress(self) -> Progress:
         return self.manifest.progress
-
-    @property
-    def batch_size(self) -> int:
-        return self.config.training.sequences_a_step(self.dp.size())
-
-    @property
-    def share(self) -> dict[str, Any]:
-        """What decides this rank's rows of a batch."""
-        sizes = {"global_batch_size": self.batch_size, "micro_batch_size": self.config.training.micro_batch_size}
-        return sizes | {"rank": self.dp.get_local_rank(), "size": self.dp.size()}
 
 
 @contextmanager
@@ -97,10 +91,8 @@ def start_run(
         if config.model.init_from and not found:  # a resumed run has all that it needs in its own checkpoint
             source = open_source(config.model.init_from, peers, own_model=build is not None)
         shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None)
-        corpus, manifest = _prepare_data(config, shape, tokenizer, found, source, peers)
-        config.training.global_batch_size = config.training.sequences_a_step(
-            dims.dp, found.manifest.config.training.global_batch_size if found else None
-        )
+        feed = Feed(config, tokenizer, shape.vocab_size, dims.dp, found, peers)
+        manifest = _make_manifest(config, shape, feed, found, source, peers)
 
         mesh = dims.build_mesh(device.type)
         if build:
@@ -116,9 +108,9 @@ def start_run(
         elif not build:
             model.init_weights(config.training.seed)  # type: ignore[operator]
 
-        saver = Saver(config.checkpoint, store, corpus.tokenizer, peers)
+        saver = Saver(config.checkpoint, store, feed.corpus.tokenizer, peers)
         meter = Meter(device, mesh.size(), _peak_tokens_per_s(model, config, device))
-        run = Run(config, model, mesh, device, optimizer, corpus, peers, found, manifest, saver, meter)
+        run = Run(config, model, mesh, device, optimizer, feed, peers, found, manifest, saver, meter)
         _log_start(run)
         peers.limit_waits(mesh, model)
         yield run
@@ -187,29 +179,17 @@ def _shape_and_tokenizer(
     return shape, tokenizer
 
 
-def _prepare_data(
-    config: JobConfig,
-    shape: LlamaConfig,
-    tokenizer: TokenizerSection,
-    found: Found | None,
-    source: ModelSource | None,
-    peers: Peers,
-) -> tuple[Corpus, Manifest]:
-    with peers.together("prepare the data", patient=True):
-        sizes = {"seq_len": config.training.seq_len, "default_vocab_size": shape.vocab_size}
-        corpus = prepare_corpus(config.data, tokenizer, config.validation, rank=peers.rank, size=peers.size, **sizes)
-    fingerprints = {"tokenizer": corpus.tokenizer.fingerprint, "data": corpus.train.fingerprint}
-    validation = "" if corpus.validation is None else corpus.validation.fingerprint
-    peers.check_same_data(fingerprints | {"validation data": validation})
-    shape = fit_vocabulary(shape, config.model, corpus.tokenizer.vocab_size)
+def _make_manifest(
+    config: JobConfig, shape: LlamaConfig, feed: Feed, found: Found | None, source: ModelSource | None, peers: Peers
+) -> Manifest:
+    shape = fit_vocabulary(shape, config.model, feed.corpus.tokenizer.vocab_size)
     if found:
-        refuse_other_data(found.path, found.manifest, config, fingerprints)
         refuse_other_run(found.path, found.manifest, config, shape)
         progress, inherited = replace(found.manifest.progress), found.manifest.inherited
     else:
         progress = Progress(peers.from_first(datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]))
         inherited = source.inherited if source else {}
-    return corpus, Manifest(progress, config, shape, fingerprints, inherited=inherited)
+    return Manifest(progress, config, shape, feed.fingerprints, inherited=inherited)
 
 
 def _make_optimizer(
@@ -249,10 +229,4 @@ def _log_start(run: Run) -> None:
         logger.info(f"resumed from {run.found.path}")
         for change in honoured_changes(run.found.manifest.config, config):
             logger.info(f"changed since that checkpoint: {change}")
-    passes = run.corpus.train.epochs(run.progress.samples + max(0, training.steps - run.progress.step) * run.batch_size)
-    alike = len({f"{n:.3g}" for _, n in passes}) == 1  # as they are unless the sources have weights
-    epochs = f"{passes[0][1]:.3g} epochs" if alike else ", ".join(f"{n:.3g} epochs of {name}" for name, n in passes)
-    logger.info(
-        f"data: {run.corpus.train.n_tokens:,} tokens, vocabulary {run.tokenizer.vocab_size:,}; "
-        f"{training.steps} steps of {run.batch_size} x {training.seq_len} make {epochs}"
-    )
+    run.feed.log_start(run.mesh)
