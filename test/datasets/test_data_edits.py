@@ -11,7 +11,7 @@ import pytest
 from support.data import CHATML, PROSE, corpus_of, hugging_face_folder, json_lines, sentencepiece_file, write
 
 import torchtrain
-from torchtrain.datasets.tokens import layout, tokenise
+from torchtrain.datasets.tokens import entries, layout
 
 PREPARE = """
 import json, sys
@@ -73,7 +73,7 @@ def warm(request, tmp_path_factory):
     data["templated"] = str(paths["chat"]), str(hugging_face_folder("bytes", CHATML))
     with pytest.MonkeyPatch.context() as patch:
         if request.param != "today's keys":
-            patch.setattr(tokenise, "_key_with_layout", lambda old_folder, *_: old_folder.name)
+            patch.setattr(entries, "_choose", lambda old_folder, *_: {"key": old_folder.name, "uncounted": None})
         before = {}
         for name, (path, tokenizer) in data.items():
             samples = corpus_of(path, tokenizer, cache_folder=str(folder / "cache")).train
@@ -99,7 +99,7 @@ def test_a_warm_start_reads_no_record_but_sees_a_heading_that_a_script_has_patch
     path = write(tmp_path / "a.jsonl", json_lines([{"instruction": "Greet.", "output": "Hello"}] * 9))
     first = corpus_of(path).train.fingerprint
     with monkeypatch.context() as patch:
-        patch.delattr(tokenise, "sample_of")
+        patch.delattr(entries, "sample_of")
         assert corpus_of(path).train.fingerprint == first
     monkeypatch.setitem(sys.modules["torchtrain.datasets.tokenizer.chat"].HEADINGS, "user", "Q: ")
     samples = corpus_of(path).train

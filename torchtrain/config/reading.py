@@ -1,7 +1,7 @@
 """The keys that say how files become tokens."""
 
 import io
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
 
@@ -14,6 +14,10 @@ def _known_encoding(name: str) -> str:
     except LookupError:
         raise ValueError('should be a text encoding that Python knows, such as "cp1252" or "shift_jis"') from None
     return name
+
+
+# Version 0.1 put these in every cache key. A later key counts only when set, so old entries keep their names.
+_ALWAYS_IN_RECIPE = {"format", "text_field", "encoding", "skip_bad_records", "train_on_prompts", "token_dtype"}
 
 
 class ReadOptions(Section):
@@ -41,6 +45,12 @@ class ReadOptions(Section):
         default=None, description="Download only the first so many files of a Hugging Face data set. Unset: all."
     )
 
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The options that decide what is read from given files."""
+        later = self.model_dump(include=set(ReadOptions.model_fields) - {"max_files"}, exclude_defaults=True)
+        return self.model_dump(include=_ALWAYS_IN_RECIPE) | later
+
 
 class TokenizerSection(Section):
     """How text becomes tokens."""
@@ -51,5 +61,11 @@ class TokenizerSection(Section):
         "Unset: train one on the data.",
     )
     vocab_size: PositiveInt | None = Field(
-        default=None, description="Most pieces of a tokenizer that is trained on the data. Unset: the flavour's."
+        default=None, description="Most tokens of a tokenizer that is trained on the data. Unset: the flavour's."
+    )
+    add_tokens: list[NonEmptyStr] = Field(
+        default=[], description="Strings that each become one new token. The model's embedding grows to hold them."
+    )
+    chat_template: NonEmptyStr | None = Field(
+        default=None, description="A Jinja file that lays out conversations. Unset: the tokenizer's own template."
     )

@@ -32,8 +32,8 @@ def open_text(raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
     if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
         raise BadRecord("this is a tar archive", "Unpack it and name the folder")
     if kind or len(_CONTROLS.findall(start)) > 2 + len(start) / 50:
-        mend = "Convert it to text, JSON, CSV or Parquet; set data.format or data.encoding if it is one"
-        raise BadRecord(f"this is {kind or 'a binary file'}, not text", mend)
+        fix = "Convert it to text, JSON, CSV or Parquet; set data.format or data.encoding if it is one"
+        raise BadRecord(f"this is {kind or 'a binary file'}, not text", fix)
     return io.TextIOWrapper(stream, encoding, MARK_UNDECODABLE)
 
 

@@ -56,11 +56,11 @@ class Reader:
         place = f"{file.path}, {'row' if file.format == 'parquet' else 'line'} {line}" if line else file.path
         if not self.options.skip_bad_records:
             skipped = "it" if not rest else "the rest of the file" if line else "what cannot be read"
-            mend = f"{bad.mend}, or set data.skip_bad_records = true to skip {skipped}"
-            raise UserError(f"{place}: {bad.problem}. {mend}.") from None
+            fix = f"{bad.fix}, or set data.skip_bad_records = true to skip {skipped}"
+            raise UserError(f"{place}: {bad.problem}. {fix}.") from None
         self.tally.bad += not rest
         self.tally.cut_short += rest
-        self.tally.first_bad = self.tally.first_bad or f"{place}: {bad.problem}. {bad.mend}"
+        self.tally.first_bad = self.tally.first_bad or f"{place}: {bad.problem}. {bad.fix}"
 
     def _read(self, file: DataFile, raw: io.BufferedReader) -> Iterator[Record]:
         layout = Layout(self.options)

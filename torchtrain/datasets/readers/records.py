@@ -162,7 +162,7 @@ class Layout:
         if self._kind == "instruction" and type(value) is int:  # the answer to a sum
             value = str(value)
         if not isinstance(value, str):
-            raise BadRecord(f"{name} is {_describe(value)}, not text", "Mend it or set data.text_field")
+            raise BadRecord(f"{name} is {_describe(value)}, not text", "Fix it or set data.text_field")
         if len(value) > MAX_RECORD_CHARS:
             raise too_long()
         return check_text(value, self._options.encoding)

@@ -49,5 +49,5 @@ def _trim_end(text: str) -> str:
 
 def _check(text: str, encoding: str | None) -> str:
     if "\0" in text:
-        raise BadRecord("the text has a zero byte, as binary and damaged files do", "Mend it or set data.encoding")
+        raise BadRecord("the text has a zero byte, as binary and damaged files do", "Fix it or set data.encoding")
     return check_text(text, encoding)

@@ -10,6 +10,7 @@ from typing import Any
 from torchtrain.datasets.cache import key_of
 from torchtrain.datasets.segments import Segment
 from torchtrain.datasets.tokenizer.chat import ChatFormat
+from torchtrain.errors import UserError
 
 
 class Tokenizer(ABC):
@@ -19,11 +20,12 @@ class Tokenizer(ABC):
     specials: dict[str, int]
     bos_id: int | None
     eos_id: int | None
+    unknown_id: int | None = None  # stands for text that no other token spells
     special_pattern: str  # finds the special tokens in a chat template's output
     prefix_after_special = True  # whether text after a special token is encoded as if it began the document
 
     def __init__(self, files: Mapping[str, bytes], model: bytes, config: Mapping[str, Any]) -> None:
-        self._files = files
+        self.files = files
         self.config = config
         self.chat_template: str | None = config.get("chat_template")
         self.fingerprint = key_of(hashlib.sha256(model).hexdigest(), self.bos_id, self.eos_id, self.chat_template)
@@ -59,8 +61,25 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer(folder)` reads."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, content in self._files.items():
+        for name, content in self.files.items():
             Path(folder, name).write_bytes(content)
+
+    @cached_property
+    def end_of_turn_ids(self) -> list[int]:
+        """The tokens that training puts after a response. Empty if the chat template cannot be rendered."""
+        try:
+            return self.chat.end_ids()
+        except UserError:  # which does not keep a model from plain text
+            return []
+
+    @cached_property
+    def added(self) -> dict[str, int]:
+        """Tokens that are never split or merged, yet are not special: text that spells one becomes it."""
+        return {}
+
+    def model_with(self, tokens: Sequence[str]) -> dict[str, bytes]:
+        """The model's file by its name, with those of `tokens` that it lacks. It is unchanged if it has them all."""
+        raise UserError("this tokenizer takes no more tokens. Unset tokenizer.add_tokens.")
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> list[list[int]]: ...

@@ -73,6 +73,11 @@ class ChatFormat:
             segments.append(Segment(self._tokenizer.eos_id))  # or the model would never learn to stop
         return segments
 
+    def end_ids(self) -> list[int]:
+        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        last = [segment.content for segment in self.segments(exchange) if segment.is_target][-1:]
+        return [token for token in last if isinstance(token, int)]
+
     def _mark(self, turn: Mapping[str, str]) -> dict[str, str]:
         content = self._names.sub(lambda match: _BREAK.join(match[0]) + _BREAK, turn["content"])
         if turn["role"] == "assistant":

@@ -1,8 +1,10 @@
 """A tokenizer.json, through the `tokenizers` library."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from functools import cached_property
+from itertools import count, pairwise
 from typing import Any
 
 from torchtrain.datasets.segments import Segment
@@ -48,7 +50,26 @@ class HuggingFaceTokenizer(Tokenizer):
         found = zip(self.specials.items(), self._encode(list(self.specials)), strict=True)
         leaks = [name for (name, token), ids in found if token in ids and len(name) > 1]
         self._leaks = re.compile("|".join(map(re.escape, leaks))) if leaks else None
+        self.unknown_id = vocabulary.get(getattr(model.model, "unk_token", None) or "<unk>")
         super().__init__(files, files["tokenizer.json"], config)
+
+    @cached_property
+    def added(self) -> dict[str, int]:
+        tokens = self._model.get_added_tokens_decoder().items()
+        return {token.content: i for i, token in tokens if token.content not in self.specials}
+
+    def model_with(self, tokens: Sequence[str]) -> dict[str, bytes]:
+        if not (
+            new := [name for name in dict.fromkeys(tokens) if name not in self.added and name not in self.specials]
+        ):
+            return {"tokenizer.json": self.files["tokenizer.json"]}
+        content = json.loads(self.files["tokenizer.json"])
+        vocabulary, free_ids = self._model.get_vocab(), count(self.vocab_size)
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        content["added_tokens"] = (content.get("added_tokens") or []) + [
+            {"id": vocabulary[name] if name in vocabulary else next(free_ids), "content": name, **flags} for name in new
+        ]
+        return {"tokenizer.json": json.dumps(content, ensure_ascii=False).encode()}
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         encoded = self._encode(texts)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -21,6 +21,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.vocab_size = model.vocab_size()
         self.bos_id = model.bos_id() if model.bos_id() >= 0 else None
         self.eos_id = model.eos_id() if model.eos_id() >= 0 else None
+        self.unknown_id = model.unk_id()
         self._space_mark = [model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         super().__init__(files, files["tokenizer.model"], config)
 
@@ -31,6 +32,24 @@ class SentencePieceTokenizer(Tokenizer):
     @cached_property
     def special_pattern(self) -> str:  # type: ignore[override]
         return "|".join(map(re.escape, sorted(self.specials, key=len, reverse=True)))
+
+    @cached_property
+    def added(self) -> dict[str, int]:
+        pieces = enumerate(self._proto().pieces)
+        return {each.piece.replace(SPACE_MARK, " "): i for i, each in pieces if each.type == each.USER_DEFINED}
+
+    def model_with(self, tokens: Sequence[str]) -> dict[str, bytes]:
+        proto = self._proto()
+        known = {each.piece for each in proto.pieces}
+        new = [name for name in dict.fromkeys(name.replace(" ", SPACE_MARK) for name in tokens) if name not in known]
+        for name in new:
+            proto.pieces.add(piece=name, score=0.0, type=proto.SentencePiece.USER_DEFINED)
+        return {"tokenizer.model": proto.SerializeToString() if new else self.files["tokenizer.model"]}
+
+    def _proto(self) -> Any:
+        from sentencepiece import sentencepiece_model_pb2
+
+        return sentencepiece_model_pb2.ModelProto.FromString(self.files["tokenizer.model"])  # type: ignore[attr-defined]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -1,50 +1,122 @@
 """Which entry of the token cache holds a part's tokens: a key of its content, its options and how it is read."""
 
 import hashlib
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import chain
+from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from torchtrain.datasets.cache import Cache, key_of, remembered
 from torchtrain.datasets.files.parts import Part, check_unchanged
 from torchtrain.datasets.files.sources import Source
+from torchtrain.datasets.readers.faults import Tally
+from torchtrain.datasets.readers.reader import Reader
 from torchtrain.datasets.samples import Stream
+from torchtrain.datasets.segments import Segment
 from torchtrain.datasets.tokenizer.base import Tokenizer
 from torchtrain.datasets.tokens.index import open_entry
-from torchtrain.datasets.tokens.layout import FIRST_RELEASE, probe, sample_of
+from torchtrain.datasets.tokens.layout import FIRST_RELEASE, kinds_in, probe, sample_of, segments_of
+from torchtrain.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_COMPARED_AT_ONCE = 4096  # segments
+
+
+class Entry(NamedTuple):
+    folder: Path
+    uncounted: Tally  # to add to the entry's own tally, since version 0.1 counted neither examples nor notes
+
+
+def code_key() -> str:
+    """Changes with this package's code. The probes also notice code that a script has patched."""
+    files = sorted(Path(__file__).parents[1].glob("**/[!.]*.py"))
+    code = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    return key_of(code, list(map(probe, ("text", "json", "csv", "turns"))))
+
+
+def find_entries(
+    source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache, shard_chars: int, *, old: bool = False
+) -> list[Entry]:
+    """Each part's place in the cache. Its files are sampled again only when the code has changed.
+
+    An `old` run, which version 0.1 began, keeps that version's entry even where the part now reads otherwise.
+    """
+    code = code_key()
+    outdated: list[Part] = []
+
+    def find(part: Part) -> Entry:
+        old_folder = cache.root / "tokens" / key_of(part.content, source.recipe, tokenizer.fingerprint, shard_chars)
+        is_kept = old and open_entry(old_folder) is not None
+        choose = partial(_choose, old_folder, part, source, tokenizer)
+        try:
+            chosen = remembered(cache.root / "layouts" / f"{key_of(old_folder.name, code)}.json", choose)
+        except OSError:  # a finished cache may be read-only
+            chosen = choose()
+        except UserError:  # a record that was read then is refused now
+            if not is_kept:
+                raise
+            chosen = {"key": None}
+        if is_kept and chosen["key"] != old_folder.name:
+            outdated.append(part)
+            return Entry(old_folder, Tally())
+        if chosen["uncounted"] is not None and open_entry(old_folder) is None:
+            return Entry(old_folder.with_name(chosen["new key"]), Tally())  # it has been deleted or damaged since
+        return Entry(old_folder.with_name(chosen["key"]), Tally(**chosen["uncounted"] or {}))
+
+    entries = cache.map(find, parts)
+    if outdated:
+        logger.warning(
+            "%s: this version of torchtrain reads these records differently. This run has job.config_version = 1, so "
+            "it keeps the tokens that the earlier version cached. Start a new run to train on the corrected ones.",
+            source.name,
+        )
+    return entries
 
 
 def entry_folders(
     source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache, shard_chars: int
 ) -> list[Path]:
-    """Each part's place in the cache. Its files are sampled again only when this package's code has changed."""
-    files = sorted(Path(__file__).parents[1].glob("**/[!.]*.py"))
-    code = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-    probes = list(map(probe, ("text", "json", "csv", "turns")))  # these also notice code that a script has patched
-
-    def find(part: Part) -> Path:
-        inputs = key_of(part.content, source.recipe, tokenizer.fingerprint, shard_chars)
-        choose = partial(_key_with_layout, cache.root / "tokens" / inputs, part, source, tokenizer)
-        try:
-            key = remembered(cache.root / "layouts" / f"{key_of(inputs, code, probes)}.json", choose)
-        except OSError:  # a finished cache may be read-only
-            key = choose()
-        return cache.root / "tokens" / key
-
-    return cache.map(find, parts)
+    return [entry.folder for entry in find_entries(source, parts, tokenizer, cache, shard_chars)]
 
 
-def _key_with_layout(old_folder: Path, part: Part, source: Source, tokenizer: Tokenizer) -> str:
+def _choose(old_folder: Path, part: Part, source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
     """Version 0.1 made `old_folder`, keyed by the inputs alone. It serves as long as the part reads as it did then."""
     sample = sample_of(part.files, source.options, tokenizer)
-    check_unchanged(part.files)
     segments = sample.start + sample.later
-    encoded = tokenizer.encode_segments(segments)
-    marked = [[(token, segment.is_target) for token in ids] for segment, ids in zip(segments, encoded, strict=True)]
-    if (old := open_entry(old_folder)) and old[0] and sample.probes.items() <= FIRST_RELEASE.items():
-        start = list(chain.from_iterable(marked[: len(sample.start)]))
-        stored = Stream.of("", None, old[0]).read(0, max(1, len(start) + sample.is_whole))  # no token may follow
-        if start == list(zip(stored.tokens.tolist(), stored.is_target.tolist(), strict=True)):
-            return old_folder.name
-    return key_of(old_folder.name, marked, [segment.opens for segment in segments], sample.probes)
+    marks = [(segment.is_target, segment.opens) for segment in segments]
+    key = key_of(old_folder.name, tokenizer.encode_segments(segments), marks, sample.probes)
+    chosen: dict[str, Any] = {"key": key, "new key": key, "uncounted": None}
+    if (built := open_entry(old_folder)) and built[0]:
+        stored, tally = Stream.of("", None, built[0]), sample.tally
+        same = _matches(stored, sample.start, tokenizer, whole=sample.is_whole)
+        kinds = kinds_in(part.files, source.options, tokenizer) if same and not sample.is_whole else ()
+        if any(probe(kind) != FIRST_RELEASE.get(kind) for kind in kinds):
+            # Some content of these kinds reads otherwise now, and only a full pass shows whether the part has any.
+            reader = Reader(source.options)
+            same = _matches(stored, segments_of(part.files, reader, tokenizer), tokenizer, whole=True)
+            tally = reader.tally
+        if same:
+            chosen |= {"key": old_folder.name, "uncounted": {"examples": tally.examples, "notes": tally.notes}}
+    check_unchanged(part.files)
+    return chosen
+
+
+def _matches(stored: Stream, segments: Iterable[Segment], tokenizer: Tokenizer, *, whole: bool) -> bool:
+    """Whether the stored tokens and targets begin with those of `segments`; and end with them, if they are `whole`."""
+    at, remaining = 0, iter(segments)
+    while batch := list(islice(remaining, _COMPARED_AT_ONCE)):
+        encoded = tokenizer.encode_segments(batch)
+        if not (tokens := [token for ids in encoded for token in ids]):
+            continue
+        if at + len(tokens) > len(stored):
+            return False
+        window = stored.read(at, at := at + len(tokens))
+        is_target = np.repeat([segment.is_target for segment in batch], list(map(len, encoded)))
+        if not (np.array_equal(window.tokens, tokens) and np.array_equal(window.is_target, is_target)):
+            return False
+    return not whole or at == len(stored)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torchtrain.config.reading import ReadOptions
 from torchtrain.datasets.cache import key_of
 from torchtrain.datasets.files.sources import DataFile
-from torchtrain.datasets.readers.faults import BadRecord
+from torchtrain.datasets.readers.faults import BadRecord, Tally
 from torchtrain.datasets.readers.reader import Reader
 from torchtrain.datasets.segments import Segment, cut_text
 from torchtrain.datasets.tokenizer.base import Tokenizer
@@ -23,6 +23,7 @@ from torchtrain.datasets.tokenizer.chat import ChatFormat
 
 SAMPLE_CHARS = 1 << 17
 _SAMPLE_FILES = 32
+_PROSE = ("text", "topics")  # formats that are not tables of records
 
 # For each kind of content, small files with its rarer cases. Editing one makes the cache build that kind again.
 _TEXT = " \n\tTwo  words <s> caf\xe9 e\u0301 \ufb01\xa0\u200b\u4e2d <b>&amp; http://a.b 12 \r\n\n\n\ufeffEND \n"
@@ -59,6 +60,7 @@ class Sample(NamedTuple):
     later: list[Segment]  # how some of its other files begin
     is_whole: bool
     probes: dict[str, str]  # for each kind of content that may lie beyond the sample
+    tally: Tally  # of `start`
 
 
 def segments_of(files: Iterable[DataFile], reader: Reader, tokenizer: Tokenizer) -> Iterator[Segment]:
@@ -73,6 +75,8 @@ def segments_of(files: Iterable[DataFile], reader: Reader, tokenizer: Tokenizer)
                     yield from chat.segments(record.turns, all_targets=reader.options.train_on_prompts)
                 except BadRecord as bad:
                     reader.reject(file, bad, record.line)
+                else:
+                    reader.tally.examples += 1
                 continue
             if not (continues := record.continues):
                 yield from owed + bos
@@ -84,30 +88,43 @@ def segments_of(files: Iterable[DataFile], reader: Reader, tokenizer: Tokenizer)
 
 
 def sample_of(files: list[DataFile], options: ReadOptions, tokenizer: Tokenizer) -> Sample:
-    def head(files: list[DataFile], chars: int) -> tuple[list[Segment], bool]:
+    def head(files: list[DataFile], chars: int, reader: Reader) -> tuple[list[Segment], bool]:
         taken = []
-        for segment in segments_of(files, Reader(options), tokenizer):
+        for segment in segments_of(files, reader, tokenizer):
             taken.append(segment)
             if (chars := chars - len(str(segment.content))) < 0:
                 return taken, False
         return taken, True
 
-    def has_turns(file: DataFile) -> bool:
-        with closing(Reader(options).records(file)) as records:
-            return any(record.turns for record in islice(records, 1))  # a file's first record decides for all
-
-    start, is_whole = head(files, SAMPLE_CHARS)
+    start, is_whole = head(files, SAMPLE_CHARS, reader := Reader(options))
     if is_whole:
-        return Sample(start, [], True, {})
+        return Sample(start, [], True, {}, reader.tally)
     formats = {file.format: file for file in files}
-    spread = dict.fromkeys([*files[:: -(-len(files) // _SAMPLE_FILES)], *formats.values()])
-    later = [segment for file in spread for segment in head([file], SAMPLE_CHARS // _SAMPLE_FILES)[0]]
-    kinds = formats.keys() & _PROBES.keys()
-    if tables := [file for file in files if file.format not in ("text", "topics")]:
+    spread = list(dict.fromkeys([*files[:: -(-len(files) // _SAMPLE_FILES)], *formats.values()]))
+    later = [segment for file in spread for segment in head([file], SAMPLE_CHARS // _SAMPLE_FILES, Reader(options))[0]]
+    kinds = kinds_in(spread, options, tokenizer)
+    if any(file.format not in _PROSE and file not in spread for file in files):  # they may hold conversations
+        kinds.add(_conversations(tokenizer))
+    return Sample(start, later, False, {kind: probe(kind) for kind in kinds}, reader.tally)
+
+
+def kinds_in(files: list[DataFile], options: ReadOptions, tokenizer: Tokenizer) -> set[str]:
+    """The probes that stand for these files' content."""
+
+    def has_responses(file: DataFile) -> bool:
+        with closing(Reader(options).records(file)) as records:
+            return any(not record.text for record in islice(records, 1))  # a file's first record decides for all
+
+    kinds = {file.format for file in files} & _PROBES.keys()
+    if tables := [file for file in files if file.format not in _PROSE]:
         kinds.add("json")  # its probe also shows how any table's fields are read
-        if any(file not in spread or has_turns(file) for file in tables):
-            kinds.add("template" if tokenizer.chat_template else "turns")
-    return Sample(start, later, False, {kind: probe(kind) for kind in kinds})
+        if any(map(has_responses, tables)):
+            kinds.add(_conversations(tokenizer))
+    return kinds
+
+
+def _conversations(tokenizer: Tokenizer) -> str:
+    return "template" if tokenizer.chat_template else "turns"
 
 
 class _ProbeFile(DataFile):
