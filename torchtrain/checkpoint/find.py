@@ -74,12 +74,12 @@ def _newest_sound(store: Store, steps: list[int], peers: Peers) -> Found:
 
 
 def _went_back_already(store: Store, steps: list[int], config: JobConfig) -> bool:
-    """Whether this is a restart of an unfinished run that obeyed this same `load_step`, as after a requeue."""
+    """Whether this is a restart of a run that obeyed this same `load_step`, as after a requeue."""
     for step in reversed(steps):
         try:
             saved = read_manifest(store.path(step)).config
         except (TorchtrainError, OSError):
             continue
         same_order = saved.checkpoint.load_step == config.checkpoint.load_step
-        return same_order and step < saved.training.steps and not honoured_changes(saved, config)
+        return same_order and not honoured_changes(saved, config)
     return False

@@ -31,9 +31,14 @@ class Progress:
     skipped_in_a_row: int = 0
     unwritten_row: dict[str, Any] | None = None  # this step's metrics, if a signal cut its validation short
     last_row: dict[str, Any] = field(default_factory=dict)
+    peaks: dict[str, Any] = field(default_factory=dict)  # the highest loss and gradient norm since the last row
+    # For each change of the batch size: its first step, the sequences before that step, and the size.
+    batch_sizes: list[list[int]] = field(default_factory=list)
 
     def advance(self, batch_size: int) -> None:
         self.step += 1
+        if not self.batch_sizes or self.batch_sizes[-1][2] != batch_size:  # a new list, since copies share the old one
+            self.batch_sizes = [*self.batch_sizes, [self.step, self.samples, batch_size]]
         self.samples += batch_size
 
     def has_finished(self, steps: int) -> bool:
@@ -83,17 +88,19 @@ def read_manifest(checkpoint: Path) -> Manifest:
         raise DamagedCheckpoint(f"{path} is missing") from None
     except (ValueError, KeyError, TypeError):
         raise DamagedCheckpoint(f"{path} is cut short or garbled") from None
-    if version > FORMAT_VERSION:
+    crc = content.pop("crc32", None)
+    one_bit_away = (known for known in range(1, FORMAT_VERSION + 1) if (known ^ version).bit_count() == 1)
+    if version > FORMAT_VERSION and all(crc != _crc_of(content | {"format_version": n}) for n in one_bit_away):
         raise UserError(
             f"{checkpoint} has format version {version}, but this torchtrain reads up to version {FORMAT_VERSION}. "
             "Upgrade torchtrain."
         )
-    if content.pop("crc32", None) != _crc_of(content):
+    if crc != _crc_of(content):
         raise DamagedCheckpoint(f"{path} does not match its checksum")
     shape = content["shape"]
     shape["rope_scaling"] = shape["rope_scaling"] and RopeScaling(**shape["rope_scaling"])
     # Through load_config, so that a key which is renamed later is still understood.
-    keys = {"extra": content["config"].pop("extra", {})}
+    keys = {name: content["config"].pop(name) for name in ("extra", "stages") if name in content["config"]}
     keys |= {f"{section}.{key}": value for section, table in content["config"].items() for key, value in table.items()}
     return Manifest(
         Progress(**content["progress"]),

@@ -48,6 +48,11 @@ class CheckpointSection(Section):
     load_step: PositiveInt | None = Field(
         default=None, description="Resume from this step and set later checkpoints aside. Unset: the newest."
     )
+    branch_from: NonEmptyStr | None = Field(
+        default=None,
+        description="Start a new run from this run or checkpoint, with its optimizer state, step and position in the "
+        "data. That run is left alone.",
+    )
 
     @model_validator(mode="after")
     def _load_needs_enable(self) -> Self:

@@ -39,7 +39,7 @@ def ranks_on_node(config: JobConfig, n_nodes: int, requested: int | None, fewest
 def count_processes(config: JobConfig, requested: int | None) -> int:
     """The ranks of a job on this machine alone, checked before any is started."""
     count = ranks_on_node(config, 1, requested, fewest=2)
-    config.parallelism.dp_size(count)
+    config.parallelism.fitted(count)
     if missing := [rank for rank in log_ranks() if not 0 <= rank < count]:
         raise UserError(f"LOG_RANK names rank {missing[0]}, but the ranks are 0 to {count - 1}.")
     return count

@@ -45,9 +45,9 @@ class Control:
                 if not (self._signalled and self.peers.size > 1):
                     signal.signal(number, handler)
 
-    def stop_requested(self) -> bool:
-        """Whether any rank has had a signal. All ranks must ask at the same point."""
-        return self.peers.any(self._signalled)[0]
+    def stop_requested(self, failing: bool = False) -> bool:
+        """Whether any rank has had a signal, or is `failing`. All ranks must ask at the same point."""
+        return self.peers.any(self._signalled or failing)[0]
 
     def agree(self, step: int, *, failing: bool = False) -> Decision:
         """The same answer on every rank. `failing` says that this rank has an error to raise, so all must stop."""
