@@ -24,12 +24,16 @@ CASE = Case(ODD, seq_len=13, batch=7)
 HEAD = "        if targets is None:\n"
 BLOCK = "        self.ffn_norm = "
 EDITS = {
-    "norm": {"self.weight.to(x.dtype), self.eps)": "1 + self.weight.to(x.dtype), self.eps)"},
+    "norm": {"weight.to(x.dtype), self.eps)": "1 + weight.to(x.dtype), self.eps)"},
     "norm_bias": {
-        '{"weight": 1.0}': '{"weight": 1.0, "bias": 0.25}\n        self.bias = nn.Parameter(torch.empty(dim))',
+        "else 1.0}": 'else 1.0, "bias": 0.25}\n        self.bias = nn.Parameter(torch.empty(dim))',
         "self.eps)": "self.eps) + self.bias",
     },
-    "bias": {"init=Normal(0.02))": "init=Normal(0.02), bias=True)", "init=residual)": "init=residual, bias=True)"},
+    "bias": {
+        "init=Normal(0.02))": "init=Normal(0.02), bias=True)",
+        "init=residual)": "init=residual, bias=True)",
+        "bias=config.qkv_bias": "bias=True",
+    },
     "activation": {"F.silu(gate)": "F.gelu(gate)"},
     "multiplier": {HEAD: "        input = input * 0.5\n" + HEAD},
     "soft_cap": {
@@ -41,7 +45,7 @@ EDITS = {
     "gain": {
         BLOCK: "        self.gain = nn.Parameter(torch.empty(config.dim))\n"
         "        self.init = {'gain': Normal(1.0)}\n" + BLOCK,
-        "x + self.feed_forward(": "x + self.gain * self.feed_forward(",
+        "return x + _times(": "return x + self.gain * _times(",
     },
 }
 FUSED = tuple(name for name in EDITS if name != "soft_cap")

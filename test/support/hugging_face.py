@@ -16,7 +16,6 @@ TOKENS = torch.randint(ROWS, (2, 40), generator=torch.Generator().manual_seed(0)
 
 def save_random_llama(folder, *, tied=False, shard_size="1GB"):
     """Grouped heads, large weights, random norms and scaled RoPE, so that no mix-up leaves the logits alone."""
-    import tokenizers
     import transformers
 
     config = transformers.LlamaConfig(
@@ -33,9 +32,16 @@ def save_random_llama(folder, *, tied=False, shard_size="1GB"):
         bos_token_id=0,
         eos_token_id=1,
     )
-    model, generator = transformers.LlamaForCausalLM(config).eval(), torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data.normal_(1.0 if parameter.ndim == 1 else 0.0, 0.25, generator=generator)
+    return save_random_model(folder, config, shard_size)
+
+
+def save_random_model(folder, config, shard_size="1GB"):
+    import tokenizers
+    import transformers
+
+    model, generator = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.25, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard_size)
 
     pieces = tokenizers.ByteLevelBPETokenizer()

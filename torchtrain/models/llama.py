@@ -1,4 +1,7 @@
-"""The Llama model. Every mesh runs these `forward`s, and each module says in `init` how its tensors start."""
+"""The decoder: Llama, and every other family through the switches of `LlamaConfig`.
+
+Every mesh runs these `forward`s, and each module says in `init` how its tensors start.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from torchtrain.errors import UserError
 from torchtrain.models.attention import Attend, DocumentAttention, KVCache, causal_attention
 from torchtrain.models.initialisation import Normal, fill_shards, initial_values
 from torchtrain.models.loss import linear_cross_entropy
-from torchtrain.models.rope import rope_table, rotate
+from torchtrain.models.rope import rope_tables, rotate
 
 
 class Linear(nn.Linear):
@@ -36,40 +39,59 @@ class Embedding(nn.Embedding):
 
 
 class RMSNorm(nn.RMSNorm):
-    def __init__(self, dim: int, eps: float) -> None:
+    def __init__(self, dim: int, eps: float, offset: bool = False) -> None:
         super().__init__(dim, eps)
-        self.init = {"weight": 1.0}
+        self.offset = offset
+        self.init = {"weight": 0.0 if offset else 1.0}
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        weight = 1 + self.weight if self.offset else self.weight
+        return F.rms_norm(x, self.normalized_shape, weight.to(x.dtype), self.eps)
+
+
+def _norm(config: LlamaConfig, dim: int, *, present: bool) -> nn.Module:
+    return RMSNorm(dim, config.norm_eps, config.norm_offset) if present else nn.Identity()
 
 
 class Attention(nn.Module):
-    def __init__(self, config: LlamaConfig, residual: Normal) -> None:
+    def __init__(self, config: LlamaConfig, index: int, residual: Normal) -> None:
         super().__init__()
-        self.head_dim = config.head_dim
-        self.wq = Linear(config.dim, config.n_heads * config.head_dim, init=Normal(0.02))
-        self.wk = Linear(config.dim, config.kv_heads * config.head_dim, init=Normal(0.02))
-        self.wv = Linear(config.dim, config.kv_heads * config.head_dim, init=Normal(0.02))
-        self.wo = Linear(config.n_heads * config.head_dim, config.dim, init=residual)
+        self.head_dim, self.scale = config.head_dim, config.attention_scale
+        self.window, self.has_rope = config.window(index), config.has_rope(index)
+        q_dim, kv_dim = config.n_heads * config.head_dim, config.kv_heads * config.head_dim
+        self.wq = Linear(config.dim, q_dim, init=Normal(0.02), bias=config.qkv_bias)
+        self.wk = Linear(config.dim, kv_dim, init=Normal(0.02), bias=config.qkv_bias)
+        self.wv = Linear(config.dim, kv_dim, init=Normal(0.02), bias=config.qkv_bias)
+        self.wo = Linear(q_dim, config.dim, init=residual)
+        self.q_norm = _norm(config, q_dim, present=config.qk_norm == "all")
+        self.k_norm = _norm(config, kv_dim, present=config.qk_norm == "all")
+        # The head count is left to the shape, since from here on a tp rank holds only some of the heads.
+        self.heads = nn.Unflatten(-1, (-1, config.head_dim))
+        self.q_head_norm = _norm(config, config.head_dim, present=config.qk_norm == "head")
+        self.k_head_norm = _norm(config, config.head_dim, present=config.qk_norm == "head")
 
-    def forward(self, x: Tensor, *, rope: Tensor, attend: Attend) -> Tensor:
-        # The head count is left to the shape, since a tp rank holds only some of the heads.
-        q, k, v = (w(x).unflatten(-1, (-1, self.head_dim)) for w in (self.wq, self.wk, self.wv))
-        return self.wo(attend(rotate(q, rope), rotate(k, rope), v).flatten(2))
+    def extra_repr(self) -> str:
+        return f"window={self.window}, rope={self.has_rope}"
+
+    def forward(self, x: Tensor, *, rope: Tensor | None, attend: Attend) -> Tensor:
+        q = rotate(self.q_head_norm(self.heads(self.q_norm(self.wq(x)))), rope)
+        k = rotate(self.k_head_norm(self.heads(self.k_norm(self.wk(x)))), rope)
+        v = self.heads(self.wv(x))
+        return self.wo(attend(q, k, v, window=self.window, scale=self.scale).flatten(2))
 
 
 class FeedForward(nn.Module):
-    """SwiGLU, with Meta's names: w1 is the gate, w3 goes up and w2 down."""
+    """A gated feed-forward, with Meta's names: w1 is the gate, w3 goes up and w2 down."""
 
     def __init__(self, config: LlamaConfig, residual: Normal) -> None:
         super().__init__()
+        self.activation = config.activation
         self.w1 = Linear(config.dim, config.hidden_dim, init=Normal(0.02))
         self.w2 = Linear(config.hidden_dim, config.dim, init=residual)
         self.w3 = Linear(config.dim, config.hidden_dim, init=residual)
 
     def gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate) * up
+        return (F.silu(gate) if self.activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
     def forward(self, x: Tensor) -> Tensor:
         # The activation is among a block's largest tensors, so backward recomputes it. A compiler does that unasked.
@@ -77,18 +99,27 @@ class FeedForward(nn.Module):
         return self.w2(gated(self.w1(x), self.w3(x)))
 
 
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
 class Block(nn.Module):
     def __init__(self, config: LlamaConfig, index: int) -> None:
         super().__init__()
         residual = Normal(0.02 / math.sqrt(2 * (index + 1 if config.depth_init else config.n_layers)))
-        self.attention_norm = RMSNorm(config.dim, config.norm_eps)
-        self.attention = Attention(config, residual)
-        self.ffn_norm = RMSNorm(config.dim, config.norm_eps)
+        before, after = config.norm_placement != "after", config.norm_placement != "before"
+        self.multiplier = config.residual_multiplier
+        self.attention_norm = _norm(config, config.dim, present=before)
+        self.attention = Attention(config, index, residual)
+        self.attention_out_norm = _norm(config, config.dim, present=after)
+        self.ffn_norm = _norm(config, config.dim, present=before)
         self.feed_forward = FeedForward(config, residual)
+        self.ffn_out_norm = _norm(config, config.dim, present=after)
 
-    def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rope=rope, attend=attend)
-        return x + self.feed_forward(self.ffn_norm(x))
+    def forward(self, x: Tensor, rope: Tensor | None, attend: Attend) -> Tensor:
+        attention = partial(self.attention, rope=rope, attend=attend)
+        x = x + _times(self.attention_out_norm(attention(self.attention_norm(x))), self.multiplier)
+        return x + _times(self.ffn_out_norm(self.feed_forward(self.ffn_norm(x))), self.multiplier)
 
 
 class OutputHead(Linear):
@@ -114,11 +145,11 @@ class Llama(nn.Module):
         self.compute_dtype: torch.dtype | None = None  # of the activations; None is the weights' type
         device = torch.get_default_device()
         head = Normal(config.dim**-0.5, cut=3.0)
-        embedding = head if config.tie_embeddings else Normal(1.0)
+        embedding = head if config.tie_embeddings else Normal(1.0 / config.embedding_scale)
         with torch.device("meta"):  # skips torch's own initialisation, which would be overwritten
             self.tok_embeddings = Embedding(config.vocab_size, config.dim, init=embedding)
             self.layers = nn.ModuleList(Block(config, index) for index in range(config.n_layers))
-            self.norm = RMSNorm(config.dim, config.norm_eps)
+            self.norm = RMSNorm(config.dim, config.norm_eps, config.norm_offset)
             self.output = OutputHead(config.dim, config.vocab_size, init=head)
         self.tie_weights()
         if device.type != "meta":
@@ -145,9 +176,10 @@ class Llama(nn.Module):
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward. The input embedding is a look-up, and a tied matrix counts once, as the head."""
-        look_up = 0 if self.config.tie_embeddings else self.tok_embeddings.weight.numel()
-        attention = sum(m.wq.out_features for m in self.modules() if isinstance(m, Attention)) * seq_len
-        return 6 * (sum(p.numel() for p in self.parameters()) - look_up) + 12 * attention
+        look_up = None if self.config.tie_embeddings else self.tok_embeddings.weight
+        products = sum((6 if p.requires_grad else 4) * p.numel() for p in self.parameters() if p is not look_up)
+        attending = [m for m in self.modules() if isinstance(m, Attention)]
+        return products + 12 * sum(m.wq.out_features * min(m.window or seq_len, seq_len) for m in attending)
 
     def forward(
         self,
@@ -157,18 +189,24 @@ class Llama(nn.Module):
         document_starts: np.ndarray | Tensor | None = None,
         cache: Sequence[KVCache] | None = None,
         grad_scale: Tensor | float = 1.0,
+        positions: Tensor | None = None,
+        attend: Attend | None = None,
     ) -> Tensor:
         """The loss summed over targets other than -100, or the logits if there are no targets.
 
         `tokens` and `targets` are [batch, positions], with `targets[:, i]` the token that follows `tokens[:, i]`.
         `document_starts`: see `DocumentAttention`. `cache`: a `KVCache` for each layer. `grad_scale`: see
-        `linear_cross_entropy`.
+        `linear_cross_entropy`. Where `tokens` are a slice of longer sequences, `positions` gives each column's place,
+        and `attend` is a kernel that reaches the other slices.
         """
-        start = cache[0].length if cache else 0
-        rope = rope_table(self.config, torch.arange(start, start + tokens.size(1), device=tokens.device))
-        attend = causal_attention if document_starts is None else DocumentAttention(document_starts, tokens.device)
+        if positions is None:
+            start = cache[0].length if cache else 0
+            positions = torch.arange(start, start + tokens.size(1), device=tokens.device)
+        if attend is None:
+            attend = causal_attention if document_starts is None else DocumentAttention(document_starts, tokens.device)
+        ropes = rope_tables(self.config, positions)
         x = self.tok_embeddings(tokens)
-        x = x.to(self.compute_dtype or x.dtype)
+        x = _times(x, self.config.embedding_scale).to(self.compute_dtype or x.dtype)
         for i, layer in enumerate(self.layers):
-            x = layer(x, rope, cache[i] if cache else attend)
-        return self.output(self.norm(x), targets, grad_scale)
+            x = layer(x, ropes[i], cache[i] if cache else attend)
+        return self.output(_times(self.norm(x), 1 / self.config.logits_divisor), targets, grad_scale)

@@ -5,28 +5,55 @@ import math
 import torch
 from torch import Tensor
 
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.model import LlamaConfig, RopeScaling
 
 
-def rope_table(config: LlamaConfig, positions: Tensor) -> Tensor:
-    """Cosines and sines, [2, positions, 1, head_dim / 2].
+def rope_tables(config: LlamaConfig, positions: Tensor) -> list[Tensor | None]:
+    """Each layer's table, or None for a layer with no RoPE.
 
     This is cheap enough to do in each forward, which leaves no buffer to rebuild after `to_empty` and no longest
     sequence.
     """
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=positions.device) / config.head_dim
-    frequencies = 1.0 / config.rope_theta**exponents
-    if scaling := config.rope_scaling:
-        # Frequencies that turn often within the original context stay; slow ones are stretched; the rest blend.
-        turns = frequencies * (scaling.original_max_position_embeddings / (2 * math.pi))
-        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    full = windowed = rope_table(positions, config.rope_dim, config.rope_theta, config.rope_scaling)
+    if config.window_rope_theta:
+        windowed = rope_table(positions, config.rope_dim, config.window_rope_theta, None)
+    return [(windowed if config.window(i) else full) if config.has_rope(i) else None for i in range(config.n_layers)]
+
+
+def rope_table(positions: Tensor, dim: int, theta: float, scaling: RopeScaling | None) -> Tensor:
+    """Cosines and sines, [2, positions, 1, dim / 2]."""
+    frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32, device=positions.device) / dim)
+    if scaling:
+        kept = _kept(frequencies, theta, scaling)
         frequencies = kept * frequencies + (1 - kept) * frequencies / scaling.factor
-    angles = positions.float()[:, None, None] * frequencies
-    return torch.stack((angles.cos(), angles.sin()))
+    angles = positions.float()[..., None, None] * frequencies
+    table = torch.stack((angles.cos(), angles.sin()))
+    if scaling and scaling.type == "yarn":
+        return table * (scaling.attention_factor or 1 + math.log(scaling.factor) / 10)
+    return table
 
 
-def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """Turn x, [batch, positions, heads, head_dim], in the table's float32."""
+def _kept(frequencies: Tensor, theta: float, scaling: RopeScaling) -> Tensor | float:
+    """1 for frequencies that turn often within the original context, 0 for slow ones, and a blend between."""
+    if scaling.type == "linear":
+        return 0.0
+    context = scaling.original_max_position_embeddings / (2 * math.pi)
+    if scaling.type == "llama3":
+        turns = frequencies * context
+        return ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    # YaRN blends by index, from the pair that turns beta_fast times to the one that turns beta_slow times.
+    n = len(frequencies)
+    first = max(math.floor(n * math.log(context / scaling.beta_fast, theta)), 0)
+    last = min(math.ceil(n * math.log(context / scaling.beta_slow, theta)), 2 * n - 1)
+    return 1 - ((torch.arange(n, device=frequencies.device) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+
+def rotate(x: Tensor, table: Tensor | None) -> Tensor:
+    """Turn x, [batch, positions, heads, head_dim], in the table's float32. Features beyond the table's stay."""
+    if table is None:
+        return x
+    if (dim := 2 * table.size(-1)) < x.size(-1):
+        return torch.cat((rotate(x[..., :dim], table), x[..., dim:]), dim=-1)
     cos, sin = table.unbind()
     first, second = x.chunk(2, dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)

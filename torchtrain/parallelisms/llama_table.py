@@ -17,11 +17,13 @@ def llama_tp_plan() -> dict[str, ParallelStyle]:
     """
     return {
         "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False),
-        "layers.*.attention_norm": tp.Replicated(),
+        "layers.*.*_norm": tp.Replicated(),
         "layers.*.attention": tp.GatherSequence(),
-        "layers.*.attention.w[qkv]": ColwiseParallel(),
+        "layers.*.attention.w[qkv]": ColwiseParallel(use_local_output=False),
+        "layers.*.attention.[qk]_norm": tp.GatherFeatures(),
+        "layers.*.attention.heads": tp.OwnHeads(),
+        "layers.*.attention.[qk]_head_norm": tp.OnOwnHeads(),
         "layers.*.attention.wo": tp.ScatterSequence(),
-        "layers.*.ffn_norm": tp.Replicated(),
         "layers.*.feed_forward": tp.GatherSequence(),
         "layers.*.feed_forward.w[13]": ColwiseParallel(use_local_output=False),
         "layers.*.feed_forward.w2": tp.ScatterSequence(),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel, parallelize_module
 
 from torchtrain.parallelisms.mesh import axis
@@ -65,6 +65,46 @@ class ScatterSequence(RowwiseParallel):
         return super()._apply(module, device_mesh)
 
 
+class GatherFeatures(Replicated):
+    """For a norm over all the features of a column-parallel layer's output. One that is switched off costs nothing."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, nn.Identity):
+            module.register_forward_pre_hook(lambda _, args: (_gathered(args[0], dim=-1),))
+        return super()._apply(module, device_mesh)
+
+
+class OwnHeads(ParallelStyle):
+    """An `nn.Unflatten` that cuts features into heads gets this rank's heads, as a plain tensor.
+
+    With fewer heads than ranks, each rank computes a part of a head, and neighbouring ranks get copies of the whole.
+    So weights are split as on any other mesh, and no two ranks train copies that could drift apart.
+    """
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        module.register_forward_pre_hook(_own_heads)
+        return module
+
+
+def _own_heads(unflatten: Any, args: tuple[DTensor]) -> Tensor:
+    x, head_dim = args[0], unflatten.unflattened_size[-1]
+    n_heads, mesh = x.size(-1) // head_dim, x.device_mesh
+    if n_heads >= mesh.size():
+        return (x.redistribute(placements=[Shard(x.ndim - 1)]) if x.placements[0].is_replicate() else x).to_local()
+    whole = _gathered(x, dim=-1).to_local(grad_placements=[Partial()])
+    return whole.narrow(-1, mesh.get_local_rank() * n_heads // mesh.size() * head_dim, head_dim).contiguous()
+
+
+class OnOwnHeads(Replicated):
+    """For a norm on each head of a plain [batch, positions, heads, head_dim]. Its gradient is summed over the ranks."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, nn.Identity):
+            module.register_forward_pre_hook(lambda _, args: DTensor.from_local(args[0], device_mesh, [Shard(2)]))
+            module.register_forward_hook(lambda _, args, x: x.to_local())
+        return super()._apply(module, device_mesh)
+
+
 class VocabParallelHead(Replicated):
     """Splits an `OutputHead` by vocabulary. Inside it all tensors are DTensors; its loss or logits are whole."""
 
@@ -83,13 +123,13 @@ def _head_inputs(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return _gathered(x), *rest
 
 
-def _gathered(x: DTensor) -> DTensor:
-    return _packed(x.redistribute(placements=[Replicate()]))
+def _gathered(x: DTensor, dim: int = 1) -> DTensor:
+    return _packed(x.redistribute(placements=[Replicate()]), dim)
 
 
-def _packed(x: DTensor) -> DTensor:
+def _packed(x: DTensor, dim: int = 1) -> DTensor:
     """In torch 2.11, a gathered sequence that tp does not divide keeps its padding's strides, and a view then fails."""
-    return _Contiguous.apply(x) if x.size(1) % x.device_mesh.size() else x
+    return _Contiguous.apply(x) if x.size(dim) % x.device_mesh.size() else x
 
 
 class _Contiguous(torch.autograd.Function):

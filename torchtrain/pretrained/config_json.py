@@ -1,15 +1,22 @@
 """config.json to a LlamaConfig and back, as transformers 4 and 5 spell it."""
 
 import json
+import math
+from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from torchtrain.config.model import LlamaConfig, RopeScaling
+from torchtrain.config.families import FAMILIES, Family
+from torchtrain.config.limits import check_size
+from torchtrain.config.model import ROPE_SCALING_KEYS, LlamaConfig, RopeScaling
 from torchtrain.errors import UserError
 from torchtrain.pretrained.folder import CONFIG, GENERATION_CONFIG, read_json
 
+M = TypeVar("M", bound=BaseModel)
+
+# Fields of LlamaConfig that are one key of config.json: those that every family has, and those in a family's `keys`.
 _KEYS = {
     "dim": "hidden_size",
     "n_layers": "num_hidden_layers",
@@ -20,30 +27,39 @@ _KEYS = {
     "norm_eps": "rms_norm_eps",
     "tie_embeddings": "tie_word_embeddings",
 }
+_FAMILY_KEYS = {
+    "attention_scale": "attention_multiplier",
+    "embedding_multiplier": "embedding_multiplier",
+    "logits_divisor": "logits_scaling",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "residual_multiplier": "residual_multiplier",
+}
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+_LAYER_TYPES = {"S": "sliding_attention", "F": "full_attention"}
 # What each of these keys may say, if it is there and not null. Anything else is a model that ours does not compute.
 _COMPUTED: dict[str, list[Any]] = {
-    "model_type": ["llama"],
-    "architectures": [["LlamaForCausalLM"], ["LLaMAForCausalLM"]],
-    "auto_map": [{}],
     "quantization_config": [],
     "transformers_weights": [],  # names a file to read in place of the usual ones
-    "hidden_act": ["silu", "swish"],
+    "per_layer_config": [{}],
     "attention_bias": [False],
     "mlp_bias": [False],
     "is_causal": [True],
-    "sliding_window": [],
-    "rope_type": ["default", "llama3"],
+    "use_bidirectional_attention": [False],
+    "attn_logit_softcapping": [],
+    "final_logit_softcapping": [],
     "rope_interleaved": [False],
-    "partial_rotary_factor": [1],
+    "truncate": [True],  # this and the next two are variants of YaRN
+    "mscale": [],
+    "mscale_all_dim": [],
 }
+_UNLESS_THE_FAMILY_HAS_THEM: dict[str, list[Any]] = {"sliding_window": [], "partial_rotary_factor": [1]}
 
 
 class _Settings(BaseModel):
-    """The keys that are used, with transformers' defaults."""
+    """The keys that are used. The defaults are those of transformers' Llama, and a family's `keys` replace them."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    model_type: str
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
@@ -55,37 +71,128 @@ class _Settings(BaseModel):
     tie_word_embeddings: bool = False
     max_position_embeddings: PositiveInt = 2048
     rope_theta: PositiveFloat = 10000.0
+    rope_local_base_freq: PositiveFloat | None = None
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+    no_rope_layers: list[Literal[0, 1]] | None = None  # despite the name, 1 is a layer that has RoPE
+    no_rope_layer_interval: PositiveInt | None = None
+    sliding_window: NonNegativeInt | None = None
+    use_sliding_window: bool = True
+    layer_types: list[Literal["sliding_attention", "full_attention"]] | None = None
+    max_window_layers: NonNegativeInt = 0  # despite the name, the first layer that has the window
+    sliding_window_pattern: PositiveInt = 1
+    query_pre_attn_scalar: PositiveFloat = 1.0
+    attention_multiplier: PositiveFloat = 1.0
+    embedding_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
 
 
 def read_config(folder: Path) -> tuple[LlamaConfig, int]:
     """The shape, and the longest context that the model was made for."""
-    path = folder / CONFIG
-    given = read_json(path)
-    # transformers 4 has rope_theta beside a table rope_scaling; 5 has all of it in rope_parameters.
-    rope = given.get("rope_scaling") or given.get("rope_parameters") or {"rope_type": "default"}
-    if not isinstance(rope, dict):
-        raise UserError(f"{path}: rope_scaling or rope_parameters is {json.dumps(rope)}, not a table. Mend it.")
-    given |= rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
-    for key, computed in _COMPUTED.items():
-        if given.get(key) is not None and given[key] not in computed:
-            raise _not_computed(path, key, given[key], " or ".join(map(json.dumps, computed)) or "null")
+    given = read_json(folder / CONFIG)
     try:
-        settings, scaling = _Settings.model_validate(given), None
-        if given["rope_type"] == "llama3":
-            given.setdefault("original_max_position_embeddings", settings.max_position_embeddings)
-            scaling = RopeScaling.model_validate({key: given.get(key) for key in RopeScaling.model_fields})
-        sizes = {ours: getattr(settings, theirs) for ours, theirs in _KEYS.items()}
-        shape = LlamaConfig(**sizes, rope_theta=settings.rope_theta, rope_scaling=scaling)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = str(first["loc"][0]) if first["loc"] else "rope_scaling"
-        value = f" = {json.dumps(given[key])}" if key in given else ""
-        raise UserError(f"{path}: {key}{value}: {first['msg']}. Mend it, or copy the model again.") from None
+        return _shape_of(given)
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    if settings.head_dim not in (None, shape.head_dim):
-        raise _not_computed(path, "head_dim", settings.head_dim, f"hidden_size / num_attention_heads, {shape.head_dim}")
-    return shape, settings.max_position_embeddings
+        raise UserError(f"{folder / CONFIG}: {error}") from None
+
+
+def _shape_of(given: dict[str, Any]) -> tuple[LlamaConfig, int]:
+    names = {family.model_type: name for name, family in FAMILIES.items()}
+    _require("model_type", given.get("model_type"), list(names))
+    name = names[given["model_type"]]
+    family = FAMILIES[name]
+    given = _with_flat_rope(family, family.keys | given)
+    _refuse_what_differs(family, given)
+    settings = _validated(_Settings, given)
+    check_size("model.n_layers", settings.num_hidden_layers)
+
+    values = family.switches | {ours: getattr(settings, theirs) for ours, theirs in _keys_of(family).items()}
+    values |= _layer_patterns(family, settings)
+    values |= {
+        "rope_theta": settings.rope_theta,
+        "activation": _ACTIVATIONS[given.get(_activation_key(family), "silu")],
+    }
+    if (kind := given["rope_type"]) != "default":
+        given.setdefault("original_max_position_embeddings", settings.max_position_embeddings)
+        # Llama 3.1's keys have no defaults in transformers, so they must not get ours.
+        table = {key: given.get(key) for key in ROPE_SCALING_KEYS[kind] if kind == "llama3" or given.get(key)}
+        values["rope_scaling"] = _validated(RopeScaling, table | {"type": kind})
+    if "window_rope_theta" in values and settings.rope_local_base_freq:
+        values["window_rope_theta"] = settings.rope_local_base_freq
+    if "query_pre_attn_scalar" in family.keys:
+        values["attention_scale"] = settings.query_pre_attn_scalar**-0.5
+    if settings.head_dim and settings.head_dim * settings.num_attention_heads != settings.hidden_size:
+        values["head_size"] = settings.head_dim
+    elif not settings.head_dim and settings.hidden_size % settings.num_attention_heads:
+        values["head_size"] = settings.hidden_size // settings.num_attention_heads
+    return LlamaConfig(family=name, **values), settings.max_position_embeddings
+
+
+def _with_flat_rope(family: Family, given: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 has rope_theta beside a table rope_scaling. 5 has all of it in rope_parameters."""
+    scaling, rope = _table(given, "rope_scaling"), _table(given, "rope_parameters")
+    if "window_rope_theta" in family.switches:  # then 5 has a table for each type of layer
+        if stray := rope.keys() - _LAYER_TYPES.values():
+            raise UserError(f"rope_parameters has {min(stray)}, but should have a table for each of the layer_types.")
+        windowed = _table(rope, "sliding_attention")
+        _require("sliding_attention.rope_type", _rope_type(windowed), ["default"])
+        given = given | {"rope_local_base_freq": windowed.get("rope_theta", given.get("rope_local_base_freq"))}
+        rope = _table(rope, "full_attention") | scaling
+    elif stray := rope.keys() & _LAYER_TYPES.values():
+        raise UserError(
+            f"rope_parameters has a table for {min(stray)}, but {family.model_type} has one for all layers."
+        )
+    elif (rope := scaling or rope) and "original_max_position_embeddings" in given:
+        rope = rope | {"original_max_position_embeddings": given["original_max_position_embeddings"]}
+    return given | rope | {"rope_type": _rope_type(rope)}
+
+
+def _refuse_what_differs(family: Family, given: dict[str, Any]) -> None:
+    computed = _COMPUTED | {key: plain for key, plain in _UNLESS_THE_FAMILY_HAS_THEM.items() if key not in family.keys}
+    computed["architectures"] = [[family.architecture], *[["LLaMAForCausalLM"]] * (family.model_type == "llama")]
+    # transformers' Phi reads any scaling as LongRoPE, whose frequencies change with a sequence's length.
+    _require("rope_type", given["rope_type"], ["default", *(ROPE_SCALING_KEYS if family.model_type != "phi3" else ())])
+    _require(_activation_key(family), given.get(_activation_key(family), "silu"), list(_ACTIVATIONS))
+    for key, allowed in computed.items():
+        if given.get(key) is not None:
+            _require(key, given[key], allowed)
+    # Phi's folders still carry the code that transformers has since taken in. Any other code is another model.
+    if code := _table(given, "auto_map").get("AutoModelForCausalLM") or _table(given, "auto_map").get("AutoModel"):
+        taken_in = ["modeling_phi3.Phi3ForCausalLM"] if family.model_type == "phi3" else []
+        _require("auto_map.AutoModelForCausalLM", str(code).rpartition("--")[2], taken_in)
+
+
+def _layer_patterns(family: Family, settings: _Settings) -> dict[str, Any]:
+    """Which layers have RoPE, and which the window."""
+    layers, patterns = range(settings.num_hidden_layers), {}
+    for key in ("no_rope_layers", "layer_types"):
+        if (listed := getattr(settings, key)) is not None and len(listed) < len(layers):
+            raise UserError(f"{key} has {len(listed)} entries, but num_hidden_layers = {len(layers)}. Fix that.")
+    if "no_rope_layers" in family.keys:
+        has_rope = settings.no_rope_layers or [(i + 1) % (settings.no_rope_layer_interval or 4) for i in layers]
+        patterns["rope_pattern"] = "".join("R" if has_rope[i] else "N" for i in layers)
+
+    window = settings.sliding_window if settings.use_sliding_window or "use_sliding_window" not in family.keys else None
+    if settings.layer_types and "layer_types" in family.keys:
+        slides = [settings.layer_types[i] == "sliding_attention" for i in layers]
+    elif not window:
+        slides = [False for _ in layers]
+    elif "max_window_layers" in family.keys:
+        slides = [i >= settings.max_window_layers for i in layers]
+    elif "sliding_window_pattern" in family.keys:
+        slides = [(i + 1) % settings.sliding_window_pattern != 0 for i in layers]
+    elif "no_rope_layers" in family.keys:
+        slides = [letter == "N" for letter in patterns["rope_pattern"]]
+    else:
+        slides = [letter == "S" for letter, _ in zip(cycle(family.switches.get("window_pattern", "S")), layers)]
+    if any(slides) and not window:
+        raise UserError("layer_types has sliding_attention, but sliding_window is unset or switched off. Fix that.")
+    pattern = "".join("S" if each else "F" for each in slides)
+    if settings.layer_types:  # in a family that has no such key, it may only say what holds anyway
+        _require("layer_types", settings.layer_types[: len(layers)], [[_LAYER_TYPES[letter] for letter in pattern]])
+    return patterns | (
+        {"sliding_window": window, "window_pattern": pattern} if any(slides) else {"sliding_window": None}
+    )
 
 
 def read_generation(folder: Path) -> dict[str, Any]:
@@ -102,20 +209,42 @@ def read_generation(folder: Path) -> dict[str, Any]:
 
 def config_json(shape: LlamaConfig, context_length: int, dtype: str) -> dict[str, Any]:
     """With both versions' spellings, since transformers 4 would take 5's for a RoPE base of 10000."""
-    scaling = shape.rope_scaling and {"rope_type": "llama3", **shape.rope_scaling.model_dump()}
+    family, stated = FAMILIES[shape.family], vars(shape) | shape.by_key()
+    scaling = None
+    if shape.rope_scaling:
+        scaling = {"rope_type": shape.rope_scaling.type} | shape.rope_scaling.model_dump()
+        scaling.pop("type", None)
+    rope: dict[str, Any] = {"rope_theta": shape.rope_theta, **(scaling or {"rope_type": "default"})}
+    if "window_rope_theta" in family.switches:
+        rope = {
+            "full_attention": rope,
+            "sliding_attention": {"rope_type": "default", "rope_theta": shape.window_rope_theta},
+        }
+    # Gemma and OLMo 3 need a window's size even if no layer has one.
+    unused_window = family.keys.get("sliding_window") if "window_pattern" in family.switches else None
+    scalar = stated["attention_scale"] ** -2
+    of_some_families = {
+        "sliding_window": stated["sliding_window"] or unused_window,
+        "use_sliding_window": bool(stated["sliding_window"]),
+        "layer_types": [_LAYER_TYPES[letter] for letter in stated["window_pattern"]],
+        "no_rope_layers": [int(letter == "R") for letter in stated["rope_pattern"]],
+        "rope_local_base_freq": shape.window_rope_theta,
+        "query_pre_attn_scalar": round(scalar) or 1,
+    }
     return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        **{theirs: getattr(shape, ours) for ours, theirs in _KEYS.items()},
-        "num_key_value_heads": shape.kv_heads,
+        "architectures": [family.architecture],
+        "model_type": family.model_type,
+        **{theirs: stated[ours] for ours, theirs in _keys_of(family).items()},
+        **{key: value for key, value in of_some_families.items() if key in family.keys},
         "head_dim": shape.head_dim,
-        "hidden_act": "silu",
+        _activation_key(family): next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == shape.activation),
         "attention_bias": False,
         "mlp_bias": False,
+        "pad_token_id": None,  # a family's default is a token of its own vocabulary
         "max_position_embeddings": context_length,
         "rope_theta": shape.rope_theta,
         "rope_scaling": scaling,
-        "rope_parameters": {"rope_theta": shape.rope_theta, **(scaling or {"rope_type": "default"})},
+        "rope_parameters": rope,
         "torch_dtype": dtype,
         "dtype": dtype,
     }
@@ -123,14 +252,56 @@ def config_json(shape: LlamaConfig, context_length: int, dtype: str) -> dict[str
 
 def check_stated(folder: Path, shape: LlamaConfig) -> None:
     """A switch that `config_json` leaves out would be exported as another model."""
-    stated = vars(read_config(folder)[0])
-    for key, value in (vars(shape) | {"n_kv_heads": shape.kv_heads}).items():
-        if key != "depth_init" and stated[key] != value:
-            raise UserError(f"{CONFIG} cannot state model.{key} = {value}. Give it a key in {__file__}.")
+    architecture = FAMILIES[shape.family].architecture
+    try:
+        differences = shape.differences(_shape_of(read_json(folder / CONFIG))[0])
+    except UserError as error:
+        raise UserError(f"transformers' {architecture} would compute another model: {error}") from None
+    for key, (value, read_back) in differences.items():
+        if not (isinstance(value, float) and math.isclose(value, read_back or 0, rel_tol=1e-6)):
+            raise UserError(
+                f"the {CONFIG} of {architecture} cannot state model.{key} = {value}. "
+                "To export such a model, train it under a model.name whose family has that switch."
+            )
+    if shape.dim % shape.n_heads and shape.family in ("llama", "gemma3"):
+        raise UserError(
+            f"transformers' {architecture} needs model.n_heads = {shape.n_heads} to divide model.dim = {shape.dim}. "
+            "To export such a model, train it under another model.name."
+        )
 
 
-def _not_computed(path: Path, key: str, value: Any, computed: str) -> UserError:
-    return UserError(
-        f"{path} has {key} = {json.dumps(value)[:200]}, but torchtrain computes only {key} = {computed}. "
-        "Use a plain, unquantised Llama model."
-    )
+def _keys_of(family: Family) -> dict[str, str]:
+    return _KEYS | {ours: theirs for ours, theirs in _FAMILY_KEYS.items() if theirs in family.keys}
+
+
+def _activation_key(family: Family) -> str:
+    return "hidden_activation" if "hidden_activation" in family.keys else "hidden_act"
+
+
+def _rope_type(rope: dict[str, Any]) -> Any:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
+def _table(given: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(table := given.get(key) or {}, dict):
+        raise UserError(f"{key} is {json.dumps(table)}, not a table. Fix it.")
+    return table
+
+
+def _validated(kind: type[M], given: dict[str, Any]) -> M:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = str(first["loc"][0]) if first["loc"] else "rope_scaling"
+        value = f" = {json.dumps(given[key])[:200]}" if key in given else ""
+        raise UserError(f"{key}{value}: {first['msg']}. Fix it, or copy the model again.") from None
+
+
+def _require(key: str, value: Any, computed: list[Any]) -> None:
+    if value not in computed:
+        raise UserError(
+            f"it has {key} = {json.dumps(value)[:200]}, but torchtrain computes only {key} = "
+            f"{' or '.join(map(json.dumps, computed))[:300] or 'null'}. "
+            "Use an unquantised, text-only model that docs/families.md lists."
+        )

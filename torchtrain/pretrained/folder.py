@@ -21,9 +21,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Mend it, or copy the model again.") from None
+        raise UserError(f"{path} is not valid JSON: {error}. Fix it, or copy the model again.") from None
     if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Mend it, or copy the model again.")
+        raise UserError(f"{path} does not hold a JSON object. Fix it, or copy the model again.")
     return content
 
 

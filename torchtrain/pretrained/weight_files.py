@@ -1,45 +1,91 @@
-"""A folder's safetensors files, under our parameters' names. RoPE's layout is the same, so no row moves."""
+"""A folder's safetensors files, under our parameters' names. RoPE's layout is the same, so no row moves.
+
+safetensors is imported where it is used, since training from scratch does not need it.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from torchtrain.builder import new_model
 from torchtrain.checkpoint.tensors import listed, model_state
+from torchtrain.config.families import FAMILIES
 from torchtrain.config.model import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.models.initialisation import Region, fill_shards
 from torchtrain.pretrained.folder import CONFIG, INDEX, WEIGHTS, read_json, write_json
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_OUTSIDE_BLOCKS = {"tok_embeddings.weight": _EMBEDDING, "norm.weight": "model.norm.weight", "output.weight": _HEAD}
+# Modules' names. A tensor keeps its own, such as "weight" or "bias".
+_OUTSIDE_BLOCKS = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
 _IN_BLOCKS = {
-    "attention_norm.weight": "input_layernorm.weight",
-    "attention.wq.weight": "self_attn.q_proj.weight",
-    "attention.wk.weight": "self_attn.k_proj.weight",
-    "attention.wv.weight": "self_attn.v_proj.weight",
-    "attention.wo.weight": "self_attn.o_proj.weight",
-    "ffn_norm.weight": "post_attention_layernorm.weight",
-    "feed_forward.w1.weight": "mlp.gate_proj.weight",
-    "feed_forward.w2.weight": "mlp.down_proj.weight",
-    "feed_forward.w3.weight": "mlp.up_proj.weight",
+    "attention_norm": "input_layernorm",
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    **dict.fromkeys(("attention.q_norm", "attention.q_head_norm"), "self_attn.q_norm"),
+    **dict.fromkeys(("attention.k_norm", "attention.k_head_norm"), "self_attn.k_norm"),
+    "ffn_norm": "post_attention_layernorm",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
 }
+_WITH_OUTPUT_NORMS = {
+    "attention_out_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "ffn_out_norm": "post_feedforward_layernorm",
+}
+_FUSED = {
+    **dict.fromkeys(("attention.wq", "attention.wk", "attention.wv"), "self_attn.qkv_proj"),
+    **dict.fromkeys(("feed_forward.w1", "feed_forward.w3"), "mlp.gate_up_proj"),
+}
+
+
+def stored_as(shape: LlamaConfig) -> dict[str, dict[str, torch.Size]]:
+    """For each tensor of a Hugging Face model: the names and sizes of ours, whose rows it stacks in that order."""
+    in_blocks = _IN_BLOCKS | (_WITH_OUTPUT_NORMS if shape.norm_placement != "before" else {})
+    in_blocks |= _FUSED if FAMILIES[shape.family].fused else {}
+    stored: dict[str, dict[str, torch.Size]] = {}
+    for name, x in model_state(new_model(shape)).items():
+        module, _, own = name.rpartition(".")
+        match module.split(".", 2):
+            case ["layers", layer, rest] if rest in in_blocks:
+                theirs = f"model.layers.{layer}.{in_blocks[rest]}"
+            case _:
+                theirs = _OUTSIDE_BLOCKS.get(module, "")
+        is_qkv = module.endswith((".wq", ".wk", ".wv"))
+        if not theirs or not (own == "weight" or (own == "bias" and shape.qkv_bias and is_qkv)):
+            architecture = FAMILIES[shape.family].architecture
+            raise UserError(f"the model has {name}, which {architecture} lacks. Give it a name in {__file__}.")
+        stored.setdefault(f"{theirs}.{own}", {})[name] = x.shape
+    return stored
+
+
+def _stacked(parts: dict[str, torch.Size]) -> torch.Size:
+    return torch.Size([sum(size[0] for size in parts.values()), *next(iter(parts.values()))[1:]])
 
 
 class Weights:
     """A model's files, whose headers have been checked against its shape."""
 
     def __init__(self, folder: Path, shape: LlamaConfig) -> None:
-        self.folder, self.tied, self.sizes = folder, shape.tie_embeddings, _sizes(shape)
+        self.folder, self.tied = folder, shape.tie_embeddings
         self.files: dict[str, Path] = {}
-        wanted = {_their_name(name): list(size) for name, size in self.sizes.items()}
+        self.sizes: dict[str, torch.Size] = {}
+        self._places: dict[str, tuple[str, int]] = {}  # each of our tensors' name in the files, and its first row there
+        wanted = {}
+        for theirs, parts in stored_as(shape).items():
+            wanted[theirs] = list(_stacked(parts))
+            self.sizes |= parts
+            first_rows = accumulate((size[0] for size in parts.values()), initial=0)
+            self._places |= {ours: (theirs, row) for ours, row in zip(parts, first_rows, strict=False)}
         allowed = wanted | {_HEAD: wanted[_EMBEDDING]}  # a tied matrix may be stored under either name, or both
         for path in (folder / name for name in weight_files(folder)):
             with _opened(path) as file:
@@ -52,8 +98,8 @@ class Weights:
         present = self.files.keys() | ({_EMBEDDING} if self.tied and _HEAD in self.files else set())
         if faults := listed("lacks", wanted.keys() - present) + listed("also has", present - allowed.keys()):
             raise UserError(
-                f"{folder} {', and '.join(faults)}, so it is not the Llama that its {CONFIG} describes. "
-                "Copy the model again, or use a plain, unquantised Llama model."
+                f"{folder} {', and '.join(faults)}, so it is not the model that its {CONFIG} describes. "
+                "Copy the model again, or use its unquantised release."
             )
 
     def load_into(self, state: dict[str, Tensor]) -> None:
@@ -64,13 +110,16 @@ class Weights:
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         """One region of one of our parameters. The file is mapped, so no more than that is read."""
-        stored = [_their_name(name)]
+        theirs, first = self._places[name]
+        rows, *columns = region or (slice(None),)
+        start, stop, _ = rows.indices(self.sizes[name][0])
+        stored = [theirs]
         if self.tied and stored == [_EMBEDDING]:
             stored = [either for either in (_EMBEDDING, _HEAD) if either in self.files]
         copies = []
         for each in stored:
             with _opened(self.files[each]) as file:
-                copies.append(file.get_slice(each)[region or slice(None)])
+                copies.append(file.get_slice(each)[slice(first + start, first + stop), *columns])
         if len(copies) > 1 and not torch.equal(*copies):
             raise UserError(
                 f"{self.folder / CONFIG} has tie_word_embeddings = true, but {_HEAD} differs from {_EMBEDDING}. "
@@ -100,7 +149,10 @@ def write_weights(
     folder: Path, shape: LlamaConfig, fill: Callable[[dict[str, Tensor]], None], dtype: torch.dtype, shard_bytes: int
 ) -> None:
     """One shard at a time is made, filled by `fill` under our names, written and dropped."""
-    sizes = _sizes(shape)
+    from safetensors.torch import save_file
+
+    stored = stored_as(shape)
+    sizes = {name: _stacked(parts) for name, parts in stored.items()}
     shards: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
@@ -113,32 +165,25 @@ def write_weights(
     for number, names in enumerate(shards, 1):
         path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS)
         tensors = {name: torch.empty(sizes[name], dtype=dtype) for name in names}
-        fill(tensors)
-        if bad := next((name for name in names if not all(map(torch.isfinite, tensors[name].aminmax()))), None):
+        ours: dict[str, Tensor] = {}
+        for name in names:
+            ours |= zip(stored[name], tensors[name].split([size[0] for size in stored[name].values()]), strict=True)
+        fill(ours)
+        if bad := next((name for name in ours if not all(map(torch.isfinite, ours[name].aminmax()))), None):
             raise UserError(f"{bad} is not finite as {dtype}. Use another --dtype, or an earlier checkpoint.")
-        save_file({_their_name(name): tensors.pop(name) for name in names}, path, metadata={"format": "pt"})
+        save_file(tensors, path, metadata={"format": "pt"})
+        del tensors, ours
         shutil.copymode(folder / CONFIG, path)  # safetensors ignores the umask, and lets only the owner read
-        places |= dict.fromkeys(map(_their_name, names), path.name)
+        places |= dict.fromkeys(names, path.name)
     if len(shards) > 1:
         total = sum(size.numel() for size in sizes.values()) * dtype.itemsize
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _sizes(shape: LlamaConfig) -> dict[str, torch.Size]:
-    return {name: x.shape for name, x in model_state(new_model(shape)).items()}
-
-
-def _their_name(name: str) -> str:
-    match name.split(".", 2):
-        case ["layers", layer, rest] if rest in _IN_BLOCKS:
-            return f"model.layers.{layer}.{_IN_BLOCKS[rest]}"
-    if name not in _OUTSIDE_BLOCKS:
-        raise UserError(f"the model has {name}, which Hugging Face's Llama lacks. Give it a name in {__file__}.")
-    return _OUTSIDE_BLOCKS[name]
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
     if path.name == WEIGHTS and not path.exists():
         raise no_safetensors(path.parent)
     try:
@@ -152,4 +197,4 @@ def _check(path: Path, name: str, header: Any, size: list[int]) -> None:
     if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
         raise UserError(f"{path}: {name} is quantised, as {header.get_dtype()}. Use the model's unquantised release.")
     if header.get_shape() != size:
-        raise UserError(f"{path}: {name} has shape {header.get_shape()}, but {CONFIG} makes it {size}. Mend that.")
+        raise UserError(f"{path}: {name} has shape {header.get_shape()}, but {CONFIG} makes it {size}. Fix that.")
