@@ -337,6 +337,11 @@ class ModelSection(Section):
         """With name = "mistral", "7B" is Mistral's 7B."""
         return own if (own := f"{info.data.get('name')}-{flavor}") in FLAVORS else flavor
 
+    @field_validator("qk_norm")
+    @classmethod
+    def _true_is_head(cls, qk_norm: bool | str | None) -> bool | str | None:
+        return "head" if qk_norm is True else qk_norm
+
     @property
     def family(self) -> str | None:
         """None for the default, which is in every dumped config and so cannot overrule a flavour or `init_from`."""
@@ -353,13 +358,11 @@ class ModelSection(Section):
             if self.family and base.family == "llama":
                 base = _in_family(self.name, base)
             elif self.family not in (None, base.family):
-                raise UserError(f'model.flavor = "{self.flavor}" is no "{self.name}". Remove model.name.')
+                raise UserError(f'model.flavor = "{self.flavor}" is not of model.name = "{self.name}". Remove one.')
         values: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(LlamaConfig)}
         overrides = {name: value for name, value in values.items() if value is not None}
         if isinstance(self.rope_scaling, bool):
             overrides["rope_scaling"] = RopeScaling() if self.rope_scaling else None
-        if self.qk_norm is True:
-            overrides["qk_norm"] = "head"
         if self.sliding_window == 0:
             overrides["sliding_window"] = None
         shape = replace(base, **overrides)
