@@ -6,7 +6,7 @@ from support.runs import REFERENCE_RATES
 from torch import nn
 
 from torchtrain.config.schema import OptimizerSection, SchedulerSection
-from torchtrain.optim import update as optim
+from torchtrain.optim import stability
 from torchtrain.optim.schedule import learning_rate
 from torchtrain.optim.update import Optimizer
 
@@ -59,7 +59,7 @@ def test_updates_equal_torchs_with_no_decay_on_norms_and_embeddings(device, name
 
 
 def test_an_overflow_changes_nothing_but_the_scale_which_later_grows_again(device, monkeypatch):
-    monkeypatch.setattr(optim, "_STEPS_TO_DOUBLE", 3)
+    monkeypatch.setattr(stability, "_STEPS_TO_DOUBLE", 3)
     ours = model(device)
     optimizer, scales = Optimizer(ours, OptimizerSection(), max_norm=1.0, scale_loss=True), []
     for value in (math.inf, math.nan, 1.0, 1.0, 1.0, 1.0):

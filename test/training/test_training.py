@@ -36,7 +36,7 @@ from torchtrain.metrics.hardware import peak_flops
 from torchtrain.models import Llama
 from torchtrain.runtime import device as devices
 from torchtrain.runtime.environment import Ranks
-from torchtrain.training import loop
+from torchtrain.training import tracker
 from torchtrain.training.step import read_back
 
 
@@ -201,7 +201,7 @@ def test_log_freq_keeps_the_first_and_last_steps_and_reads_nothing_between(basel
         n_read.append(len(results))
         return read_back(results, dp)
 
-    with mock.patch.object(loop, "read_back", counted), Watch() as watch:
+    with mock.patch.object(tracker, "read_back", counted), Watch() as watch:
         train_with_hook(config, lambda step, _: reads.append(watch.reads))
     assert curve(config.dump_folder) == [row for row in curve(baseline.dump_folder) if row["step"] in (1, 4, 8, 10)]
     assert n_read == [1, 3, 4, 2]

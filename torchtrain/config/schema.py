@@ -64,6 +64,14 @@ class TrainingSection(Section):
         description="Recompute activations to save memory: selective keeps attention and the narrow matrix products, "
         "full only each block's input.",
     )
+    z_loss: NonNegativeFloat = Field(
+        default=0.0, description="Weight of a penalty on the squared logsumexp of the logits. It stays out of `loss`."
+    )
+    spike_factor: float | None = Field(
+        default=None,
+        gt=1,
+        description="Skip an update whose gradient norm is this many times its recent average. Unset: off.",
+    )
     max_skipped_steps: PositiveInt = Field(
         default=5, description="Stop with an error after this many non-finite gradients in a row."
     )
@@ -77,10 +85,14 @@ class TrainingSection(Section):
 class OptimizerSection(Section):
     """The optimizer."""
 
-    name: Literal["AdamW", "Adam"] = Field(default="AdamW", description="Adam adds the weight decay to the gradient.")
+    name: Literal["AdamW", "Adam", "Muon"] = Field(
+        default="AdamW",
+        description="Adam adds the weight decay to the gradient. Muon takes the blocks' matrices, and AdamW the rest.",
+    )
     lr: NonNegativeFloat = Field(default=8e-4, description="Peak learning rate.")
     beta1: float = Field(default=0.9, ge=0, lt=1, description="Decay of the first moment.")
     beta2: float = Field(default=0.95, ge=0, lt=1, description="Decay of the second moment.")
+    momentum: float = Field(default=0.95, ge=0, lt=1, description="Decay of Muon's momentum.")
     eps: PositiveFloat = Field(default=1e-8, description="Added to the update's denominator.")
     weight_decay: NonNegativeFloat = Field(default=0.1, description="Norms and embeddings get none.")
 
@@ -110,6 +122,7 @@ class MetricsSection(Section):
     """What is logged. The console and metrics.jsonl are always on."""
 
     log_freq: PositiveInt = Field(default=1, description="Steps between log lines; the first and last have one too.")
+    layer_norms: bool = Field(default=False, description="Log each layer's weight norm and gradient norm.")
     enable_tensorboard: bool = Field(default=False, description="Write TensorBoard events.")
     save_tb_folder: NonEmptyStr = Field(default="tb", description="Folder of the events, in the dump folder.")
     enable_wandb: bool = Field(default=False, description="Log to Weights & Biases, as its WANDB_* variables say.")

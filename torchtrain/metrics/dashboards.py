@@ -15,6 +15,8 @@ def _by_tag(row: Row) -> dict[str, float]:
 
 
 class TensorBoardOutput:
+    NAME = "TensorBoard"
+
     def __init__(self, folder: Path, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -33,6 +35,8 @@ class TensorBoardOutput:
 
 
 class WandbOutput:
+    NAME = "Weights & Biases"
+
     def __init__(self, folder: Path, run_name: str, first_step: int, config: dict[str, Any]) -> None:
         wandb = import_extra("wandb", "wandb", "metrics.enable_wandb")
         try:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 from torchtrain.files import replace_text, unused_path
@@ -14,8 +15,8 @@ class JsonlOutput:
         """Go on at `first_step`. Rows from there on are dropped, or with `keep_later` left in a copy of the file."""
         self.run_name, path = run_name, folder / "metrics.jsonl"
         rows = _read(path)
-        if path.exists() and path.stat().st_size and not (rows and rows[0].get("run") == run_name):
-            other = rows[0].get("run", "earlier") if rows else "earlier"
+        if path.exists() and path.stat().st_size and not any(row.get("run") == run_name for row in rows):
+            other = re.sub(r"[^\w-]", "", str(rows[0].get("run", "") if rows else ""))[:50] or "earlier"
             path.rename(unused_path(folder / f"metrics.{other}.jsonl"))
         if (ours := folder / f"metrics.{run_name}.jsonl").exists():  # a run without checkpoints came in between
             ours.replace(path)
@@ -34,9 +35,6 @@ class JsonlOutput:
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
 
-    def close(self) -> None:
-        pass
-
 
 def _lines(rows: list[Row]) -> str:
     return "".join(f"{json.dumps(row)}\n" for row in rows)
@@ -48,8 +46,8 @@ def _read(path: Path) -> list[Row]:
     for line in path.read_bytes().splitlines() if path.exists() else []:
         try:
             row = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
-        if isinstance(row, dict) and "step" in row:
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
             rows.append(row)
     return rows

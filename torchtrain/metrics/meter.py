@@ -2,8 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -12,7 +14,6 @@ from torchtrain.metrics.hardware import memory_figures
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Row = dict[str, Any]
 
 
@@ -24,34 +25,39 @@ def joined(row: Row, figures: Mapping[str, Any]) -> Row:
 
 
 class Meter:
-    def __init__(self, device: torch.device, n_devices: int, peak_tokens_per_s: float | None) -> None:
-        self.device, self.n_devices, self.peak_tokens_per_s = device, n_devices, peak_tokens_per_s
+    def __init__(self, device: torch.device, n_devices: int, seconds_at_peak: Callable[[int], float] | None) -> None:
+        """`seconds_at_peak(seq_len)` is a token's time on one device at its peak FLOP/s, where that is known."""
+        self.device, self.n_devices, self.seconds_at_peak = device, n_devices, seconds_at_peak
         self._total_steps, self._total_seconds, self._total_data_seconds = 0, 0.0, 0.0
         self.restart_clock()
 
     def restart_clock(self) -> None:
         """Leave the time since the last row out of the next."""
         self._steps, self._since, self._data_seconds = 0, time.perf_counter(), 0.0
+        self._tokens: Counter[int] = Counter()  # by sequence length
 
-    def timed_next(self, batches: Iterator[T]) -> T:
-        """One step's data."""
-        started = time.perf_counter()
-        batch = next(batches)
-        self._data_seconds += time.perf_counter() - started
+    def count(self, batch_size: int, seq_len: int) -> None:
         self._steps += 1
-        return batch
+        self._tokens[seq_len] += batch_size * seq_len
 
-    def figures(self, tokens_a_step: int) -> Row:
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._data_seconds += time.perf_counter() - started
+
+    def figures(self) -> Row:
         """Speed and times, averaged since the clock was restarted, and memory."""
         steps, seconds = self._steps, time.perf_counter() - self._since
         self._total_steps += steps
         self._total_seconds += seconds
         self._total_data_seconds += self._data_seconds
-        tokens_per_s = steps * tokens_a_step / seconds
+        tokens_per_s = self._tokens.total() / seconds
         row = {"tokens_per_s": tokens_per_s, "wps": tokens_per_s / self.n_devices}
         row |= {"step_seconds": seconds / steps, "data_seconds": self._data_seconds / steps}
-        if self.peak_tokens_per_s:
-            row["mfu"] = row["wps"] / self.peak_tokens_per_s
+        if self.seconds_at_peak:
+            ideal = sum(tokens * self.seconds_at_peak(seq_len) for seq_len, tokens in self._tokens.items())
+            row["mfu"] = ideal / (seconds * self.n_devices)
         return row | memory_figures(self.device)
 
     def log_summary(self) -> None:

@@ -1,7 +1,7 @@
 """Sends each row to the console, and from rank 0 to the files and dashboards."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Callable
 from datetime import timedelta
 
 from torchtrain.checkpoint.manifest import Progress
@@ -17,55 +17,85 @@ logger = logging.getLogger(__name__)
 _CYAN, _GREEN, _YELLOW, _BLUE, _MAGENTA, _PLAIN = 36, 32, 33, 34, 35, 39
 # A model's and a user's own figures are whatever else a row has.
 _OURS = ("step", "loss", "max_loss", "grad_norm", "lr", "loss_scale", "tokens", "tokens_per_s", "wps", "mfu")
-_OUR_PREFIXES = ("memory_", "step_seconds", "data_seconds", "val_")
+_OUR_PREFIXES = ("memory_", "step_seconds", "data_seconds", "val_", "peak_", "skipped_", "grad_norm/", "weight_norm/")
 
 
 class Outputs:
-    """Every rank makes the same calls, so that a write which fails on one is an error on all."""
+    """Every rank makes the same calls, so that a write which fails on one is an error on all.
 
-    def __init__(self, job: JobConfig, progress: Progress, peers: Peers, *, went_back: bool) -> None:
-        config, folder = job.metrics, job.dump_folder
-        self.peers, self.last_step, self._task = peers, job.training.steps, f"write metrics to {folder}"
-        self._outputs: list[JsonlOutput | TensorBoardOutput | WandbOutput] = []
-        name, first_step = progress.run_name, progress.step + (progress.unwritten_row is None)
-        with peers.together(self._task, patient=True):  # Weights & Biases may ask for a login
-            if peers.rank == 0:
-                if config.enable_wandb:
-                    self._outputs.append(WandbOutput(folder, name, first_step, job.model_dump(exclude_none=True)))
-                if config.enable_tensorboard:
-                    self._outputs.append(TensorBoardOutput(folder / config.save_tb_folder / name, first_step))
-                self._outputs.append(JsonlOutput(folder, name, first_step, keep_later=went_back))
+    metrics.jsonl is the record, so a run stops if it cannot write that. A dashboard that fails is only dropped.
+    """
+
+    def __init__(self, config: JobConfig, progress: Progress, peers: Peers) -> None:
+        self.config, self.peers, self._task = config, peers, f"write metrics to {config.dump_folder}"
+        self._name, self._first_step = progress.run_name, progress.step + (progress.unwritten_row is None)
+        self._file: JsonlOutput | None = None
+        self._dashboards: list[TensorBoardOutput | WandbOutput] = []
+        self._held: list[Row] = []  # written before `open`
+        self.is_open = False
+
+    def open(self, *, went_back: bool) -> None:
+        """From here on, the files of an earlier start are changed."""
+        metrics, folder, run = self.config.metrics, self.config.dump_folder, (self._name, self._first_step)
+        with self.peers.together(self._task, patient=True):  # Weights & Biases may ask for a login
+            if self.peers.rank == 0:
+                if metrics.enable_wandb:
+                    self._dashboards.append(WandbOutput(folder, *run, self.config.model_dump(exclude_none=True)))
+                if metrics.enable_tensorboard:
+                    self._dashboards.append(TensorBoardOutput(folder / metrics.save_tb_folder / run[0], run[1]))
+                self._file = JsonlOutput(folder, *run, keep_later=went_back)
+                for row in self._held:
+                    self._record(row)
+        self.is_open = True
 
     def write(self, row: Row) -> None:
-        logger.info(_log_line(row, self.last_step, use_colour()))
+        logger.info(_log_line(row, self.config.training.steps, use_colour()), extra={"coloured": True})
+        if not self.is_open:
+            self._held.append(row)
         with self.peers.together(self._task):
-            for output in self._outputs:
-                output.write(row)
+            self._record(row)
 
     def flush(self) -> None:
         """Before a checkpoint, since the steps up to it will not be logged again."""
         with self.peers.together(self._task):
-            for output in self._outputs:
-                output.flush()
+            self._on_dashboards(lambda dashboard: dashboard.flush())
+            if self._file:
+                self._file.flush()
 
     def close(self) -> None:
-        for output in self._outputs:
-            with suppress(OSError):  # the last flush has reported it
-                output.close()
+        self._on_dashboards(lambda dashboard: dashboard.close())
+
+    def _record(self, row: Row) -> None:
+        if self._file:
+            self._file.write(row)
+        self._on_dashboards(lambda dashboard: dashboard.write(row))
+
+    def _on_dashboards(self, action: Callable[[TensorBoardOutput | WandbOutput], None]) -> None:
+        for dashboard in list(self._dashboards):
+            try:
+                action(dashboard)
+            except Exception as error:  # such as W&B's helper process, which a scheduler's TERM also reaches
+                logger.warning(f"{dashboard.NAME} failed, so this run logs no more to it: {error!r}")
+                self._dashboards.remove(dashboard)
 
 
 def _log_line(row: Row, last_step: int, colour: bool) -> str:
-    memory = next(value for tag, value in row.items() if tag.startswith("memory_peak/"))
-    left = timedelta(seconds=round(row["step_seconds"] * (last_step - row["step"])))
-    parts = [
-        (_CYAN, f"step: {row['step']:>{len(str(last_step))}}"),
-        (_GREEN, f"loss: {row['loss']:7.4f}"),
-        (_YELLOW, f"grad_norm: {row['grad_norm']:.4f}  lr: {row['lr']:.4e}"),
-        (_BLUE, f"tokens/s: {row['tokens_per_s']:,.0f}  mfu: {format(row['mfu'], '.1%') if 'mfu' in row else 'n/a'}"),
-        (_MAGENTA, f"memory: {memory:.2f} GiB"),
-        (_PLAIN, f"iter: {row['step_seconds']:.3f} s  data: {row['data_seconds']:.4f} s  left: {left}"),
-    ]
+    parts = [(_CYAN, f"step: {row['step']:>{len(str(last_step))}}")]
+    if "loss" in row:  # a validation before the first step has a row of its own
+        memory = next(value for tag, value in row.items() if tag.startswith("memory_peak/"))
+        left = timedelta(seconds=min(round(row["step_seconds"] * (last_step - row["step"])), 10**12))
+        mfu = format(row["mfu"], ".1%") if "mfu" in row else "n/a"
+        parts += [
+            (_GREEN, f"loss: {row['loss']:7.4f}"),
+            (_YELLOW, f"grad_norm: {row['grad_norm']:.4f}  lr: {row['lr']:.4e}"),
+            (_BLUE, f"tokens/s: {row['tokens_per_s']:,.0f}  mfu: {mfu}"),
+            (_MAGENTA, f"memory: {memory:.2f} GiB"),
+            (_PLAIN, f"iter: {row['step_seconds']:.3f} s  data: {row['data_seconds']:.4f} s  left: {left}"),
+        ]
     if "val_loss" in row:
         parts.append((_GREEN, f"val_loss: {row['val_loss']:.4f}  val_perplexity: {row['val_perplexity']:.2f}"))
+    for key in ("loss", "grad_norm"):
+        if f"peak_{key}" in row and row[f"peak_{key}"] > 2 * row[key]:
+            parts.append((_YELLOW, f"peak {key} {row[f'peak_{key}']:.4f} at step {row[f'peak_{key}_step']}"))
     parts += [(_PLAIN, f"{k}: {x:.4g}") for k, x in row.items() if k not in _OURS and not k.startswith(_OUR_PREFIXES)]
     return "  ".join(f"\033[{code}m{text}\033[0m" if colour else text for code, text in parts)

@@ -2,29 +2,37 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import warnings
+from contextlib import AbstractContextManager, nullcontext
 
-import torch
+from torch.profiler import profile
 
+from torchtrain.config import JobConfig
 from torchtrain.config.schema import ProfilingSection
 from torchtrain.runtime.peers import Peers
 
 logger = logging.getLogger(__name__)
 
 
-@contextmanager
-def maybe_profile(step: int, config: ProfilingSection, dump_folder: Path, peers: Peers) -> Iterator[None]:
+def maybe_profile(step: int, config: ProfilingSection) -> AbstractContextManager[profile | None]:
     """Trace the block if `step` is due."""
     if not config.enable or step % config.interval:
-        yield
-        return
+        return nullcontext()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would announce each start and stop, on every rank
-    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
-        yield
-    folder = dump_folder / config.folder / f"iteration_{step}"
+    # It advises acc_events, which would parse every event in Python, and take several times as long.
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
+    return profile(record_shapes=True)
+
+
+def write_trace(trace: profile | None, step: int, config: JobConfig, peers: Peers) -> None:
+    if trace is None:
+        return
+    folder = config.dump_folder / config.profiling.folder / f"iteration_{step}"
     with peers.together(f"write a trace to {folder}", patient=True):
         folder.mkdir(parents=True, exist_ok=True)  # on every rank, since nodes may share no disk
-        profile.export_chrome_trace(str(folder / f"rank{peers.rank}_trace.json"))
+        trace.export_chrome_trace(str(path := folder / f"rank{peers.rank}_trace.json"))
+        with path.open("rb") as file:  # the profiler ignores a failed write, and a trace ends with its own name
+            file.seek(max(0, path.stat().st_size - len(os.fsencode(path)) - 1000))
+            if b'"traceName"' not in (end := file.read()) or not end.rstrip().endswith(b"}"):
+                raise OSError(f"{path.name} is cut short. Is the disk full?")
     logger.info(f"wrote each rank's trace to {folder}")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,28 +13,14 @@ from torch.distributed.tensor import DTensor
 
 from torchtrain.config.schema import OptimizerSection
 from torchtrain.errors import UserError
+from torchtrain.optim.built_in import built_in_optimizers
+from torchtrain.optim.muon import Muon
+from torchtrain.optim.stability import LossScale, NormLevel
 from torchtrain.parallelisms.reductions import global_norm, local
-
-_FIRST_SCALE, _HIGHEST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**24, 2000
-
-
-def built_in_optimizers(model: nn.Module, config: OptimizerSection) -> list[torch.optim.Optimizer]:
-    """What `[optimizer]` describes. Norms, biases and embeddings get no weight decay."""
-    trained = [p for p in model.parameters() if p.requires_grad]
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1 and p not in embeddings], "weight_decay": config.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1 or p in embeddings], "weight_decay": 0.0},
-    ]
-    adam = getattr(torch.optim, config.name)(groups, config.lr, (config.beta1, config.beta2), config.eps, fused=True)
-    for p in trained:  # now and not in the first step, so that this step takes as much memory as any other
-        moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-        adam.state[p] = {"step": torch.zeros((), device=p.device), **moments}
-    return [adam]
 
 
 class Optimizer:
-    """Clips by the global norm, and skips the update on all ranks if that norm is not finite."""
+    """Clips by the global norm, and skips the update on all ranks if that norm is not finite, or is a spike."""
 
     def __init__(
         self,
@@ -42,10 +29,12 @@ class Optimizer:
         *,
         max_norm: float,
         scale_loss: bool,
+        spike_factor: float | None = None,
+        dtype: torch.dtype = torch.float32,
         optimizers: Sequence[torch.optim.Optimizer] | None = None,
     ) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.optimizers = built_in_optimizers(model, config) if optimizers is None else list(optimizers)
+        self.optimizers = built_in_optimizers(model, config, dtype) if optimizers is None else list(optimizers)
         self.max_norm, self.scale_loss = max_norm, scale_loss
         for optimizer in self.optimizers:
             optimizer.param_groups[:] = [part for group in optimizer.param_groups for part in _by_mesh(group)]
@@ -54,17 +43,17 @@ class Optimizer:
         self._check_each_is_updated_once()
         self.peak_lr = max(float(group["lr"]) for group in self._groups)
         device = next(model.parameters()).device
-        self._scale = torch.tensor(_FIRST_SCALE, device=device)
-        self._steps_at_scale = torch.zeros((), dtype=torch.int64, device=device)
+        self._scale, self._level = LossScale(device), NormLevel(spike_factor, device)
         self._one = torch.ones((), device=device)
+        self.measure_layers = False  # whether the next update's figures include each layer's norms
+        self.last_update: dict[str, Tensor] = {}  # its figures, on the device
 
     @property
     def loss_scale(self) -> Tensor:
-        """What to multiply the loss by, so that float16 gradients don't underflow."""
-        return self._scale if self.scale_loss else self._one
+        return self._scale.value if self.scale_loss else self._one
 
     @torch.no_grad()
-    def step(self, lr: float) -> Tensor:
+    def step(self, lr: float, has_targets: Tensor | bool = True) -> Tensor:
         """Update the weights and drop the gradients. Returns their norm before clipping.
 
         `lr` is for the group with the highest rate. The others keep their proportion to it.
@@ -74,24 +63,34 @@ class Optimizer:
             if isinstance(p, DTensor) and isinstance(p.grad, DTensor) and p.grad.placements != p.placements:
                 p.grad = p.grad.redistribute(placements=p.placements)
         norm = global_norm(p.grad for p in self.parameters.values() if p.grad is not None) / self.loss_scale
-        overflow = ~norm.isfinite()
+        usable = norm.isfinite() & has_targets
+        spike = self._level.judge(norm, usable)
+        self.last_update = {"spike": spike} | (self._layer_norms() if self.measure_layers else {})
         clip = ((norm + 1e-6) / self.max_norm).clamp(min=1.0) if self.max_norm else self._one
         for group, settings in zip(self._groups, self._settings, strict=True):
             group["lr"] = lr * (float(settings["lr"]) / self.peak_lr if self.peak_lr else 1.0)
         for optimizer in self.optimizers:
-            _update(optimizer, self.loss_scale * clip, overflow)
+            _update(optimizer, self.loss_scale * clip, skip=~usable | (spike > 0))
             optimizer.zero_grad()
         if self.scale_loss:
-            good_steps = (self._steps_at_scale + 1).where(~overflow, 0)
-            factor = torch.where(overflow, 0.5, torch.where(good_steps == _STEPS_TO_DOUBLE, 2.0, 1.0))
-            self._scale.mul_(factor).clamp_(1.0, _HIGHEST_SCALE)
-            self._steps_at_scale.copy_(good_steps % _STEPS_TO_DOUBLE)
+            self._scale.update(overflow=~norm.isfinite())
         return norm
+
+    def _layer_norms(self) -> dict[str, Tensor]:
+        """Of each block, such as layers.3, and of each module outside the blocks, before clipping and the update."""
+        layers: dict[str, list[Tensor]] = {}
+        for name, p in self.parameters.items():
+            layers.setdefault(re.sub(r"(?<=\d)\..*|\.[^.]*$", "", name, count=1), []).append(p)
+        norms = {f"weight_norm/{name}": global_norm(members) for name, members in layers.items()}
+        for name, members in layers.items():
+            if gradients := [p.grad for p in members if p.grad is not None]:
+                norms[f"grad_norm/{name}"] = global_norm(gradients) / self.loss_scale
+        return norms
 
     def state_dict(self) -> dict[str, Any]:
         """The live tensors, to save or to load into. Settings such as the rate always come from the config."""
         state = {name: _tensors_in(values, self.parameters[name]) for name, values in self._states().items()}
-        return {"state": state, "loss_scale": self._scale, "steps_at_loss_scale": self._steps_at_scale}
+        return {"state": state, "loss_scale": self._scale.value, "steps_at_loss_scale": self._scale.steps_at_value}
 
     def plain_state(self) -> dict[str, Any]:
         """The state that is no tensor, as JSON: counters, and what an optimizer has written into its groups."""
@@ -104,8 +103,9 @@ class Optimizer:
             for group, was in zip(self._groups, self._settings, strict=True)
             for name in self._names_in(group)
         }
+        level = self._level.state.tolist()
         try:
-            return json.loads(json.dumps({"state": _filled(state), "groups": _filled(groups)}))
+            return json.loads(json.dumps({"state": _filled(state), "groups": _filled(groups), "norm_level": level}))
         except TypeError as error:
             raise UserError(f"cannot save the optimizer's state: {error}. Keep it in tensors or numbers.") from None
 
@@ -115,6 +115,7 @@ class Optimizer:
         Most optimizers make their state in the first step, and only they know its shapes and placements. So they take
         a step on gradients of zero.
         """
+        self._level.state.copy_(torch.tensor(plain_state.get("norm_level", [0, 0])))
         states, plain = self._states(), plain_state.get("state", {})
         owners = {name[:i] for name in saved_names for i, character in enumerate(name) if character == "."}
         lacking = {p for name, p in self.parameters.items() if f"optimizer.state.{name}" in owners or name in plain}
@@ -147,13 +148,14 @@ class Optimizer:
             raise UserError("the optimizers must hold trainable parameters of the model that they were given, alone.")
 
 
-def _update(optimizer: torch.optim.Optimizer, divisor: Tensor, overflow: Tensor) -> None:
+def _update(optimizer: torch.optim.Optimizer, divisor: Tensor, skip: Tensor) -> None:
     groups = optimizer.param_groups
-    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(group["fused"] for group in groups):
-        # The fused kernel divides by grad_scale and does nothing on found_inf, which saves a pass and a host sync.
-        vars(optimizer).update(grad_scale=divisor, found_inf=overflow.float())
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    if isinstance(optimizer, Muon) or (is_adam and all(group["fused"] for group in groups)):
+        # These divide by grad_scale and do nothing on found_inf, which saves a host sync.
+        vars(optimizer).update(grad_scale=divisor, found_inf=skip.float())
         optimizer.step()
-    elif not overflow:
+    elif not skip:
         for gradient in (p.grad for group in groups for p in group["params"] if p.grad is not None):
             local(gradient).div_(divisor)
         optimizer.step()

@@ -1,26 +1,30 @@
 """The training loop. It owns the run's progress: the step, and the position in the data."""
 
 import logging
-import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from torchtrain.checkpoint.tensors import model_state
 from torchtrain.config import JobConfig
+from torchtrain.datasets import MicroBatch
 from torchtrain.errors import TorchtrainError
 from torchtrain.metrics.meter import Row, joined
 from torchtrain.metrics.outputs import Outputs
-from torchtrain.metrics.profiler import maybe_profile
+from torchtrain.metrics.profiler import maybe_profile, write_trace
 from torchtrain.optim.schedule import learning_rate
 from torchtrain.parallelisms.reductions import global_norm
-from torchtrain.runtime.control import Control
+from torchtrain.runtime.control import Control, Decision
 from torchtrain.runtime.logs import set_up_logging
-from torchtrain.training.batch import prefetch
+from torchtrain.training.batch import Batch, prefetch
+from torchtrain.training.failure import Failure
 from torchtrain.training.own_model import BuildModel, seed_torch
 from torchtrain.training.startup import MakeOptimizers, Run, start_run, take_over_folder
-from torchtrain.training.step import StepResult, read_back, train_step
+from torchtrain.training.step import train_step
+from torchtrain.training.tracker import Tracker
 from torchtrain.training.validation import measure_loss, reshard
 
 logger = logging.getLogger(__name__)
@@ -50,18 +54,19 @@ def train(
     """
     set_up_logging()
     with start_run(config, model, optimizers) as run:
-        progress, steps = run.progress, config.training.steps
+        progress, steps = run.progress, run.config.training.steps
         if progress.has_finished(steps):
             logger.info(f"this run is already finished, at step {progress.step}. Raise training.steps to go on")
             return TrainResult(progress.step, True, progress.last_row)
-        control = Control(config.checkpoint, steps, run.peers)
-        with closing(take_over_folder(run)) as outputs:
-            with control.in_charge(), run.saver:
-                _loop(run, outputs, control, after_step)
-            outputs.flush()
+        loop = _Loop(run, after_step)
+        batches = prefetch(islice(run.feed.train_batches(run.mesh), max(0, steps - progress.step)), run.device)
+        with closing(loop.outputs), closing(batches), loop.control.in_charge(), run.saver:
+            loop.train(loop.failure.until(batches))
         run.meter.log_summary()
         if progress.has_finished(steps):
             logger.info(f"finished at step {progress.step}; the results are in {config.dump_folder}")
+        elif progress.step == 0:
+            logger.info("stopped before the first step")
         elif config.checkpoint.enable:
             logger.info(f"stopped and saved at step {progress.step}. To resume, run the same command again")
         else:
@@ -69,106 +74,121 @@ def train(
         return TrainResult(progress.step, progress.has_finished(steps), progress.last_row)
 
 
-def _loop(run: Run, outputs: Outputs, control: Control, after_step: AfterStep | None) -> None:
-    config, training, progress, dp = run.config, run.config.training, run.progress, run.dp
-    if progress.unwritten_row:
-        _report(run, progress.unwritten_row, outputs, control)
-    host_batches = run.feed.train_batches(run.mesh)
-    unread: list[StepResult] = []  # reading them makes the host wait, so only a row or a checkpoint does
-    run.meter.restart_clock()
-    with closing(prefetch(host_batches, run.device)) as batches:
+class _Loop:
+    def __init__(self, run: Run, after_step: AfterStep | None) -> None:
+        self.run, self.after_step = run, after_step
+        self.control = Control(run.config.checkpoint, run.config.training.steps, run.peers)
+        self.outputs = Outputs(run.config, run.progress, run.peers)
+        self.tracker, self.failure = Tracker(run), Failure()
+
+    def train(self, batches: Iterator[list[Batch]]) -> None:
+        run, config, training, progress = self.run, self.run.config, self.run.config.training, self.run.progress
+        # Two steps' batches are in hand, so that the ranks can stop in good order when one of them cannot read on.
+        coming = deque(islice(batches, 2))
+        self.failure.raise_on_all(run.peers)
+        if not self._report_start():
+            return
         for step in range(progress.step + 1, training.steps + 1):
-            seed_torch(training.seed, step, dp.get_local_rank())
+            seed_torch(training.seed, step, run.dp.get_local_rank())
             lr = learning_rate(step, training.steps, run.optimizer.peak_lr, config.lr_scheduler)
-            with maybe_profile(step, config.profiling, config.dump_folder, run.peers):
-                unread.append(train_step(run.model, run.optimizer, run.meter.timed_next(batches), dp, lr))
+            run.optimizer.measure_layers = config.metrics.layer_norms and self._row_due(step)
+            with maybe_profile(step, config.profiling) as profile:
+                self.tracker.add(train_step(run.model, run.optimizer, coming.popleft(), run.dp, lr))
                 progress.advance(run.feed.batch_size(step))
-                row = _row(run, unread) if _row_due(run) else None
-            if after_step:
-                row = _with_users_figures(run, row, after_step(run, step) or {})
-            if row:
-                _report(run, row, outputs, control)
-            decision = control.agree(step, failing=run.saver.failed)  # every rank saves, or stops, at the same step
+                run.meter.count(run.feed.batch_size(step), run.feed.seq_len(step))
+                with run.meter.waiting_for_data():
+                    coming.extend(islice(batches, 1))
+                row = self.tracker.row() if self._row_due(step) else None
+            self._take_over_folder()
+            with self.failure.put_off():
+                write_trace(profile, step, config, run.peers)
+            with self.failure.put_off(Exception):
+                row = self._with_users_figures(row, step)
+            if row and not self._report(row):
+                decision = Decision(save=config.checkpoint.enable, stop=True)
+            else:  # every rank saves, or stops, at the same step
+                decision = self.control.agree(step, failing=bool(self.failure) or run.saver.failed)
             if decision.save:
-                _catch_up(run, unread)
-                outputs.flush()
-                _save(run, last=decision.stop)
+                self._save(last=decision.stop)
             if decision.stop:
                 break
+        with self.failure.put_off():
+            self.outputs.flush()
+        self.failure.raise_on_all(run.peers)
 
+    def _row_due(self, step: int) -> bool:
+        config = self.run.config
+        return step in (1, config.training.steps) or step % config.metrics.log_freq == 0 or self._validation_due(step)
 
-def _row_due(run: Run) -> bool:
-    step, config = run.progress.step, run.config
-    return step in (1, config.training.steps) or step % config.metrics.log_freq == 0 or _validation_due(run)
+    def _validation_due(self, step: int) -> bool:
+        is_time = step % self.run.config.validation.interval == 0 or step == self.run.config.training.steps
+        return is_time and self.run.corpus.validation is not None
 
+    def _take_over_folder(self) -> None:
+        """Only once this run has something to show, so that one which fails at its first step changes nothing."""
+        if not self.outputs.is_open:
+            take_over_folder(self.run, self.outputs)
 
-def _validation_due(run: Run) -> bool:
-    step, config = run.progress.step, run.config
-    is_time = step % config.validation.interval == 0 or step == config.training.steps
-    return is_time and run.corpus.validation is not None
+    def _report_start(self) -> bool:
+        """The row that a stopped run still owes, or a validation before the first step. False means stop."""
+        progress, going_on = self.run.progress, True
+        if progress.unwritten_row:
+            self._take_over_folder()
+            going_on = self._report(progress.unwritten_row)
+        elif progress.step == 0 and self.run.config.validation.at_start and self._validation_due(0):
+            going_on = self._report({"step": 0})
+        if not going_on:
+            self.failure.raise_on_all(self.run.peers)
+        self.run.meter.restart_clock()
+        return going_on
 
-
-def _row(run: Run, unread: list[StepResult]) -> Row:
-    step = run.progress.step
-    row = joined({"step": step}, _catch_up(run, unread))
-    return joined(row, run.meter.figures(run.feed.batch_size(step) * run.feed.seq_len(step)))
-
-
-def _catch_up(run: Run, unread: list[StepResult]) -> Row:
-    """Count the unread steps' targets and skipped updates into the progress. Returns the last one's figures."""
-    progress = run.progress
-    row: Row = {}
-    for step, row in enumerate(read_back(unread, run.dp) if unread else [], progress.step - len(unread) + 1):
-        progress.tokens += row["tokens"]
-        if math.isfinite(row["grad_norm"]):
-            progress.skipped_in_a_row = 0
-        elif row["loss_scale"] > 1:
-            logger.info(f"step {step}: skipped, as float16 overflowed at loss scale {row['loss_scale']:g}")
-        else:
-            progress.skipped_in_a_row += 1
-            logger.warning(f"step {step}: skipped, as the gradient is not finite")
-        if progress.skipped_in_a_row >= run.config.training.max_skipped_steps:
-            raise TorchtrainError(
-                f"the gradient was not finite in {progress.skipped_in_a_row} steps in a row, up to step {step} "
-                "(training.max_skipped_steps). Those updates were skipped, and no checkpoint holds them. "
-                "Try a lower optimizer.lr, from an earlier checkpoint.load_step if need be."
+    def _with_users_figures(self, row: Row | None, step: int) -> Row | None:
+        if self.after_step is None:
+            return row
+        figures = self.after_step(self.run, step) or {}
+        reshard(self.run.model)  # in case the user has called it
+        if figures and not row:  # Python shows this once
+            warnings.warn(
+                "after_step's figures are logged only at steps with a row: see metrics.log_freq", stacklevel=1
             )
-    unread.clear()
-    return row | {"tokens": progress.tokens}
+        return row and joined(row, {key: float(value) for key, value in figures.items()})
 
+    def _report(self, row: Row) -> bool:
+        """Validate if that is due, and write the row. If either is cut short, on all ranks, a resumed run does it."""
+        run, progress = self.run, self.run.progress
+        progress.unwritten_row = row
+        if self._validation_due(progress.step) and "val_loss" not in row:
+            if (figures := run.feed.validate(progress.step, run.mesh, self._measure)) is None:
+                return False
+            row |= joined(row, figures)
+        run.meter.restart_clock()
+        with self.failure.put_off():
+            self.outputs.write(row)
+            progress.last_row, progress.unwritten_row = row, None
+        return progress.unwritten_row is None
 
-def _with_users_figures(run: Run, row: Row | None, figures: Mapping[str, float]) -> Row | None:
-    reshard(run.model)  # in case the user has called it
-    if figures and not row:  # Python shows this once
-        warnings.warn(
-            "after_step's figures are logged only at steps that have a row: see metrics.log_freq", stacklevel=1
+    def _measure(self, steps: Iterator[list[MicroBatch]]) -> dict[str, float] | None:
+        batches = self.failure.until(prefetch(steps, self.run.device), [])
+        return measure_loss(
+            self.run.model, batches, self.run.dp, lambda: self.control.stop_requested(bool(self.failure))
         )
-    return row and joined(row, {key: float(value) for key, value in figures.items()})
 
-
-def _report(run: Run, row: Row, outputs: Outputs, control: Control) -> None:
-    """Validate if that is due, and write the row."""
-    if run.corpus.validation is not None and _validation_due(run):
-        batches = run.feed.validation_batches(run.progress.step, run.mesh)
-        figures = measure_loss(run.model, prefetch(batches, run.device), run.dp, control.stop_requested)
-        if figures is None:  # a signal cut it short, and the resumed run makes up for it
-            run.progress.unwritten_row = row
+    def _save(self, *, last: bool) -> None:
+        """Save, unless the run looks poisoned: pruning would then trade good checkpoints for bad ones."""
+        run, step = self.run, self.run.progress.step
+        self.tracker.catch_up()
+        if not global_norm(run.model.parameters()).isfinite():
+            raise TorchtrainError(
+                f"the weights are not finite after step {step}, so they were not saved. Try a lower optimizer.lr."
+            )
+        if run.progress.skipped_in_a_row and not last:
+            logger.warning(f"step {step}: not saved, as its gradient is not finite")
             return
-        row = joined(row, figures)
-    run.meter.restart_clock()
-    outputs.write(row)
-    run.progress.last_row, run.progress.unwritten_row = row, None
-
-
-def _save(run: Run, *, last: bool) -> None:
-    """Save, unless the run looks poisoned: pruning would then trade good checkpoints for bad ones."""
-    step = run.progress.step
-    if not global_norm(run.model.parameters()).isfinite():
-        raise TorchtrainError(
-            f"the weights are not finite after step {step}, so they were not saved. Try a lower optimizer.lr."
-        )
-    if run.progress.skipped_in_a_row and not last:
-        logger.warning(f"step {step}: not saved, as its gradient is not finite")
-        return
-    state = {"model": model_state(run.model), "optimizer": run.optimizer.state_dict()}
-    run.saver.save(state, replace(run.manifest, optimizer=run.optimizer.plain_state()), wait=last)
+        with self.failure.put_off():
+            self.outputs.flush()
+        state = {"model": model_state(run.model), "optimizer": run.optimizer.state_dict()}
+        try:
+            run.saver.save(state, replace(run.manifest, optimizer=run.optimizer.plain_state()), wait=last)
+        except TorchtrainError as error:
+            causes = [cause for cause in run.peers.gather(self.failure.error and str(self.failure.error)) if cause]
+            raise TorchtrainError(f"{causes[0]}. Then {error}") if causes else error from None

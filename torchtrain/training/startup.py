@@ -1,11 +1,12 @@
 """From a config to a run that is ready for its next step, new or resumed. Cheap checks come before costly work."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -15,8 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtrain.builder import build_model, fit_vocabulary, shape_of_source
 from torchtrain.checkpoint.changes import honoured_changes, refuse_other_run
 from torchtrain.checkpoint.claim import check_shared, claim_folder
-from torchtrain.checkpoint.find import Found, clear_the_way, find_checkpoint
+from torchtrain.checkpoint.find import Found, clear_the_way, find_checkpoint, verified
 from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, Progress
+from torchtrain.checkpoint.named import checkpoint_at
 from torchtrain.checkpoint.save import Saver
 from torchtrain.checkpoint.store import Store
 from torchtrain.checkpoint.tensors import model_state, read_tensors, saved_names
@@ -87,12 +89,16 @@ def start_run(
     with ExitStack() as stack:
         dims, device, peers = join_ranks(config, stack)
         found = _claim_folders(config, store, peers, stack)
+        if branch := bool(config.checkpoint.branch_from and not found):
+            found = _branch_point(config, store, peers)
+        if found and found.manifest.config.job.config_version < config.job.config_version:
+            config.job.config_version = found.manifest.config.job.config_version  # newer defaults do not apply to it
         source = None
         if config.model.init_from and not found:  # a resumed run has all that it needs in its own checkpoint
             source = open_source(config.model.init_from, peers, own_model=build is not None)
-        shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None)
-        feed = Feed(config, tokenizer, shape.vocab_size, dims.dp, found, peers)
-        manifest = _make_manifest(config, shape, feed, found, source, peers)
+        shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None, branch=branch)
+        feed = Feed(config, tokenizer, shape.vocab_size, dims.dp, found, peers, branch=branch)
+        manifest = _make_manifest(config, shape, feed, found, source, peers, branch=branch)
 
         mesh = dims.build_mesh(device.type)
         if build:
@@ -102,25 +108,24 @@ def start_run(
             model = build_model(manifest.shape, config, mesh, device)
         optimizer = _make_optimizer(model, config, device, make_optimizers)
         if found:
-            _resume(found, model, optimizer, peers)
+            _resume(found, config, model, optimizer, peers)
         elif source:
             source.load_into(model)
         elif not build:
             model.init_weights(config.training.seed)  # type: ignore[operator]
 
         saver = Saver(config.checkpoint, store, feed.corpus.tokenizer, peers)
-        meter = Meter(device, mesh.size(), _peak_tokens_per_s(model, config, device))
+        meter = Meter(device, mesh.size(), _seconds_at_peak(model, config, device))
         run = Run(config, model, mesh, device, optimizer, feed, peers, found, manifest, saver, meter)
         _log_start(run)
         peers.limit_waits(mesh, model)
         yield run
 
 
-def take_over_folder(run: Run) -> Outputs:
-    """Only a run that nothing can refuse any more, and that has work to do, changes what earlier ones left."""
+def take_over_folder(run: Run, outputs: Outputs) -> None:
+    """Change what earlier starts left in the dump folder: the metrics, the config, and checkpoints in the way."""
     config, folder = run.config, run.config.dump_folder
-    went_back = bool(run.found and "abandoned" in run.found.in_the_way.values())
-    outputs = Outputs(config, run.progress, run.peers, went_back=went_back)
+    outputs.open(went_back=bool(run.found and "abandoned" in run.found.in_the_way.values()))
     for_any_mesh = config.model_copy(deep=True)
     for_any_mesh.parallelism.data_parallel_degree, for_any_mesh.checkpoint.load_step = -1, None
     with run.peers.together(f"write to {folder}", patient=True):
@@ -128,7 +133,6 @@ def take_over_folder(run: Run) -> Outputs:
             replace_text(folder / "config.toml", dump_config(for_any_mesh))
             if config.checkpoint.enable:
                 clear_the_way(run.saver.store, run.found, config.checkpoint.keep_latest_k)
-    return outputs
 
 
 def join_ranks(config: JobConfig, stack: ExitStack) -> tuple[ParallelDims, torch.device, Peers]:
@@ -153,8 +157,27 @@ def _claim_folders(config: JobConfig, store: Store, peers: Peers, stack: ExitSta
     return find_checkpoint(store, config, peers)
 
 
+def _branch_point(config: JobConfig, store: Store, peers: Peers) -> Found:
+    """The other run's checkpoint, as the start of a run with a name and metrics of its own."""
+    name, path = config.checkpoint.branch_from or "", None
+    with peers.together(f"find {name}"):
+        if peers.rank == 0 and not (path := checkpoint_at(Path(name).expanduser())):
+            raise UserError(f'checkpoint.branch_from = "{name}" has no checkpoint. Name a dump folder or a checkpoint.')
+    path = peers.from_first(path)
+    assert path is not None
+    if path.resolve().is_relative_to(store.folder.resolve()):
+        raise UserError(f'checkpoint.branch_from = "{name}" is this run. Give the branch its own job.dump_folder.')
+    manifest = verified(path, peers)
+    progress = replace(manifest.progress, run_name=_new_run_name(peers), unwritten_row=None, last_row={}, peaks={})
+    return Found(path, replace(manifest, progress=progress))
+
+
+def _new_run_name(peers: Peers) -> str:
+    return peers.from_first(datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3])
+
+
 def _shape_and_tokenizer(
-    config: JobConfig, found: Found | None, source: ModelSource | None, *, own_model: bool
+    config: JobConfig, found: Found | None, source: ModelSource | None, *, own_model: bool, branch: bool
 ) -> tuple[LlamaConfig, TokenizerSection]:
     """The vocabulary's size is still to be fitted to the tokenizer."""
     tokenizer = config.tokenizer
@@ -162,7 +185,7 @@ def _shape_and_tokenizer(
         base = found.manifest.shape if own_model else found.manifest.llama_shape(found.path)
         shape = config.model.shape(base if config.model.init_from else None)
         early = replace(shape, vocab_size=config.model.vocab_size or base.vocab_size)
-        refuse_other_run(found.path, found.manifest, config, early)
+        refuse_other_run(found.path, found.manifest, config, early, branch=branch)
         # A tokenizer that was trained, downloaded or has since moved is taken from the checkpoint.
         is_here = tokenizer.path and Path(tokenizer.path).expanduser().exists()
         if tokenizer == found.manifest.config.tokenizer and not is_here:
@@ -180,14 +203,23 @@ def _shape_and_tokenizer(
 
 
 def _make_manifest(
-    config: JobConfig, shape: LlamaConfig, feed: Feed, found: Found | None, source: ModelSource | None, peers: Peers
+    config: JobConfig,
+    shape: LlamaConfig,
+    feed: Feed,
+    found: Found | None,
+    source: ModelSource | None,
+    peers: Peers,
+    *,
+    branch: bool,
 ) -> Manifest:
     shape = fit_vocabulary(shape, config.model, feed.corpus.tokenizer.vocab_size)
     if found:
-        refuse_other_run(found.path, found.manifest, config, shape)
-        progress, inherited = replace(found.manifest.progress), found.manifest.inherited
+        refuse_other_run(found.path, found.manifest, config, shape, branch=branch)
+        if branch and config.training.steps <= (step := found.manifest.progress.step):
+            raise UserError(f"{found.path} is at step {step}, and a branch goes on from there. Raise training.steps.")
+        progress, inherited = copy.deepcopy(found.manifest.progress), found.manifest.inherited
     else:
-        progress = Progress(peers.from_first(datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]))
+        progress = Progress(_new_run_name(peers))
         inherited = source.inherited if source else {}
     return Manifest(progress, config, shape, feed.fingerprints, inherited=inherited)
 
@@ -198,27 +230,40 @@ def _make_optimizer(
     optimizers = make(model, config) if make else None
     if make and not isinstance(optimizers, Sequence):
         raise UserError(f"the function that makes the optimizers returned {type(optimizers).__name__}, not a list.")
-    scale = compute_dtype(config.training.precision, device.type) == torch.float16
+    dtype, training = compute_dtype(config.training.precision, device.type), config.training
     return Optimizer(
-        model, config.optimizer, max_norm=config.training.max_norm, scale_loss=scale, optimizers=optimizers
+        model,
+        config.optimizer,
+        max_norm=training.max_norm,
+        scale_loss=dtype == torch.float16,
+        spike_factor=training.spike_factor,
+        dtype=dtype,
+        optimizers=optimizers,
     )
 
 
-def _resume(found: Found, model: nn.Module, optimizer: Optimizer, peers: Peers) -> None:
+def _resume(found: Found, config: JobConfig, model: nn.Module, optimizer: Optimizer, peers: Peers) -> None:
+    if (now := config.optimizer.name) != (before := found.manifest.config.optimizer.name) and "Muon" in (now, before):
+        raise UserError(
+            f'cannot go on from {found.path}: optimizer.name is "{now}", and was "{before}", which keeps other state. '
+            f'Change that back, or start a new run from its weights with model.init_from = "{found.path}".'
+        )
     optimizer.prepare_to_load(saved_names(found.path), found.manifest.optimizer)
     read_tensors({"model": model_state(model), "optimizer": optimizer.state_dict()}, found.path, peers)
 
 
-def _peak_tokens_per_s(model: nn.Module, config: JobConfig, device: torch.device) -> float | None:
+def _seconds_at_peak(model: nn.Module, config: JobConfig, device: torch.device) -> Callable[[int], float] | None:
     peak = peak_flops(device_name(device), compute_dtype(config.training.precision, device.type))
     flops_per_token = getattr(model, "flops_per_token", None)  # a user's own model need not have it
-    return peak / flops_per_token(config.training.seq_len) if peak and flops_per_token else None
+    return cache(lambda seq_len: flops_per_token(seq_len) / peak) if peak and flops_per_token else None
 
 
 def _log_start(run: Run) -> None:
     config, training, (dp, tp) = run.config, run.config.training, run.mesh.shape
     if config.job.description:
         logger.info(config.job.description)
+    for note in config.notes:
+        logger.warning(note)
     precision = str(compute_dtype(training.precision, run.device.type)).removeprefix("torch.")
     replicas = config.parallelism.data_parallel_replicate_degree
     hybrid = f" in {replicas} replicas" if replicas > 1 else ""
@@ -226,7 +271,8 @@ def _log_start(run: Run) -> None:
     name = run.manifest.own_model or config.model.init_from or config.model.flavor
     logger.info(f"model: {name}, {sum(p.numel() for p in run.model.parameters()):,} parameters")
     if run.found:
-        logger.info(f"resumed from {run.found.path}")
+        is_own = run.found.path.parent == run.saver.store.folder
+        logger.info(f"{'resumed' if is_own else 'branched'} from {run.found.path}")
         for change in honoured_changes(run.found.manifest.config, config):
             logger.info(f"changed since that checkpoint: {change}")
     run.feed.log_start(run.mesh)
