@@ -15,7 +15,7 @@ SECTIONS: dict[str, type[Section]] = {
 }
 KEYS: dict[str, FieldInfo] = {
     f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
-}
+} | {"stages": JobConfig.model_fields["stages"]}
 
 
 def accepted(annotation: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from torchtrain.config.data import Stage
 from torchtrain.config.flags import is_extra, parse_flags
 from torchtrain.config.foreign import RENAMED, SPELLINGS, Given, respell, torchtitan
 from torchtrain.config.keys import SECTIONS
@@ -74,7 +75,7 @@ def load_config(
 
 def dump_config(config: JobConfig) -> str:
     """TOML that loads as an equal config."""
-    return tomli_w.dumps(config.model_dump(exclude_none=True))
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=None if config.stages else {"stages"}))
 
 
 def _take_extra(layers: list[Layer]) -> dict[str, Any]:
@@ -167,7 +168,15 @@ def _explain(errors: list[ErrorDetails], settings: dict[str, _Setting]) -> str:
     for error in sorted(errors, key=lambda error: (-len(error["loc"]), error["type"].endswith("_type"))):
         key = ".".join(map(str, error["loc"][:2]))
         reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
-        if setting := settings.get(key):
+        if error["loc"][:1] == ("stages",) and len(error["loc"]) > 1:
+            names = [
+                part for part in error["loc"][2:] if isinstance(part, str) and part.isidentifier() and part.islower()
+            ]
+            if error["type"] == "extra_forbidden" and len(names) == 1:
+                reason = f"a stage has only the keys {', '.join(Stage.model_fields)}"
+            where = [settings["stages"].place, f"stage {int(error['loc'][1]) + 1}", *names]
+            lines.setdefault(key, f"{': '.join(where)}: {reason}.")
+        elif setting := settings.get(key):
             inner = f"{error['loc'][-1]}: " if len(error["loc"]) > 3 else ""
             lines.setdefault(key, f"{setting}: {inner}{reason}.")
         elif is_extra(key):

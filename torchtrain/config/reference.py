@@ -6,8 +6,9 @@ from itertools import groupby
 
 from pydantic.fields import FieldInfo
 
+from torchtrain.config.data import Stage
 from torchtrain.config.foreign import RENAMED, SPELLINGS
-from torchtrain.config.keys import SECTIONS, accepted
+from torchtrain.config.keys import KEYS, SECTIONS, accepted
 from torchtrain.config.limits import LIMITS, MOST_TOKENS_A_STEP
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "list"}
@@ -50,12 +51,13 @@ def help_text() -> str:
         for key, field in section.model_fields.items():
             lines.append(f"  --{name}.{key} {' | '.join(_types(field))} (default: {_default(field)})")
             lines += textwrap.wrap(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    lines += ["", "  --stages list (default: [])", f"      {KEYS['stages'].description}"]
     return "\n".join([*lines, "", "  --extra.KEY VALUE", "      Any key, for your own code to read from config.extra."])
 
 
 def markdown() -> str:
     lines = [_INTRODUCTION]
-    for name, section in SECTIONS.items():
+    for name, section in (SECTIONS | {"[stages]": Stage}).items():
         lines += [f"## [{name}]", "", " ".join((section.__doc__ or "").split()), ""]
         lines += ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
         for key, field in section.model_fields.items():
@@ -87,6 +89,8 @@ def _types(field: FieldInfo) -> list[str]:
 
 
 def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
     default = field.get_default(call_default_factory=True)
     return "unset" if default is None else json.dumps(default)
 

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from torchtrain.config.adapters import LoraSection
-from torchtrain.config.data import DataSection, ValidationSection
+from torchtrain.config.data import DataSection, Stages, TokenCount, ValidationSection
 from torchtrain.config.degrees import ParallelismSection
 from torchtrain.config.limits import check_size, check_step_size
 from torchtrain.config.model import ModelSection
@@ -36,7 +36,17 @@ DEFAULT_BATCH_SIZE = 8
 class TrainingSection(Section):
     """The loop."""
 
+    ALTERNATIVES = (("steps", "epochs", "tokens"),)
+
     steps: PositiveInt = Field(default=10, description="Optimizer steps in the whole run.")
+    epochs: PositiveFloat | None = Field(
+        default=None, le=1e9, description="Passes over the data, in place of steps. The last batch may be short."
+    )
+    tokens: TokenCount | None = Field(
+        default=None,
+        description='Tokens in the whole run, such as "500M" or "2T", in place of steps. Every position of a sequence '
+        "counts, and the last step is a whole one.",
+    )
     seq_len: PositiveInt = Field(default=256, description="Tokens in a sequence.")
     global_batch_size: PositiveInt | None = Field(
         default=None,
@@ -163,6 +173,10 @@ class JobConfig(Section):
     validation: ValidationSection = Field(default_factory=ValidationSection)
     metrics: MetricsSection = Field(default_factory=MetricsSection)
     profiling: ProfilingSection = Field(default_factory=ProfilingSection)
+    stages: Stages = Field(
+        default=[],
+        description="Changes of the data from given steps on, such as [{from_step = 900, seq_len = 8192}].",
+    )
     extra: dict[str, JsonValue] = Field(default_factory=dict, description="Any keys, for your own code to read.")
 
     _notes: _Notes = PrivateAttr(default_factory=_Notes)
@@ -178,7 +192,13 @@ class JobConfig(Section):
 
     @model_validator(mode="after")
     def _step_within_limits(self) -> Self:
-        check_step_size(self.training.sequences_a_step(dp=1), self.training.seq_len)
+        batch_size, seq_len = self.training.sequences_a_step(dp=1), self.training.seq_len
+        check_step_size(batch_size, seq_len)
+        for stage in self.stages:
+            batch_size, seq_len = stage.global_batch_size or batch_size, stage.seq_len or seq_len
+            check_size("training.global_batch_size", batch_size)
+            check_size("training.seq_len", seq_len)
+            check_step_size(batch_size, seq_len)
         return self
 
     @model_validator(mode="after")

@@ -39,6 +39,7 @@ _ADVICE = {
     "torchtrain has no preference training, such as DPO.": "dpo dpo_beta kto orpo rl",
     "torchtrain has no quantised training, such as QLoRA.": "load_in_4bit load_in_8bit qlora quantization",
     "torchtrain's models have no dropout, which would make a run depend on its mesh.": "dropout lora_dropout",
+    "Write [[stages]], with two brackets, above each stage's keys.": "stage stages",
     "Put it on the file's first line, above any [section].": "extends",
 }
 
