@@ -175,3 +175,7 @@ def run(command, folder, **environment):
     """Run a command in `folder` to its end: its exit status and all of its output."""
     with Job(command, Path(folder, "output.log"), **environment) as job:
         return job.wait(), job.output
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support.checkpoints import stopped
 from support.runs import (
     REFERENCE_RATES,
     TORCHRUN,
@@ -396,3 +397,12 @@ def test_the_log_gives_the_epochs_of_each_weighted_source(tmp_path):
     config = small(tmp_path / "run", data__dataset=[{"path": path, "weight": 1} for path in paths], training__steps=2)
     short, long = map(float, re.findall(r"(\S+) epochs of", logged(train, config)[1]))
     assert short == pytest.approx(10 * long, rel=0.1)
+
+
+def test_a_validation_at_the_start_is_of_the_initial_weights_and_stands_once(tmp_path):
+    train(small(tmp_path / "frozen", optimizer__lr=0.0, training__steps=1, validation__fraction=0.1))
+    config = small(tmp_path / "run", validation__at_start=True, validation__fraction=0.1)
+    stopped(config, 2)
+    train(config)
+    assert [row["step"] for row in rows(tmp_path / "run")] == list(range(11))
+    assert rows(tmp_path / "run")[0]["val_loss"] == rows(tmp_path / "frozen")[0]["val_loss"]

@@ -1,0 +1,121 @@
+"""Whatever ends a run while its weights are good, it saves first. A run that takes no step changes nothing."""
+
+import resource
+import signal
+import sys
+from unittest import mock
+
+import psutil
+import pytest
+import torch.distributed as dist
+from support.checkpoints import saved_steps
+from support.runs import Job, as_file, contents, curve, logged, rows, small, train_or_error
+
+from torchtrain import TorchtrainError, train
+from torchtrain.metrics.dashboards import TensorBoardOutput
+from torchtrain.training.feed import Feed
+
+KEYS = {"validation__fraction": 0.1, "validation__interval": 4}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    train(small(folder := tmp_path_factory.mktemp("unbroken") / "run", **KEYS))
+    return [pytest.approx(row, abs=1e-5) for row in curve(folder)]
+
+
+def train_until_metrics_fail(config):
+    path = config.dump_folder / "metrics.jsonl"
+
+    def swap_for_a_full_disk(run, step):
+        if step == 4 and dist.get_rank() == 0:
+            path.rename(path.with_name("kept"))
+            path.symlink_to("/dev/full")
+
+    return train_or_error(config, after_step=swap_for_a_full_disk)
+
+
+def test_a_full_metrics_disk(ranks, unbroken, tmp_path):
+    config = small(tmp_path / "run", **KEYS)
+    for error in ranks(2)(train_until_metrics_fail, config):
+        assert "cannot write metrics" in str(error) and "No space left" in str(error)
+    assert saved_steps(config) == [4]
+    (config.dump_folder / "kept").replace(config.dump_folder / "metrics.jsonl")
+    assert train(config).finished and curve(config.dump_folder) == unbroken
+
+
+def train_until_rank_1_cannot_read(config, what):
+    def some(batches, n):
+        for i, batch in enumerate(batches):
+            if i == n and dist.get_rank() == 1:
+                raise TorchtrainError("the shard is gone")
+            yield batch
+
+    train_batches, validate = Feed.train_batches, Feed.validate
+    broken = {
+        "train_batches": lambda feed, mesh: some(train_batches(feed, mesh), 5),
+        "validate": lambda feed, step, mesh, measure: validate(feed, step, mesh, lambda x: measure(some(x, 0))),
+    }
+    with mock.patch.object(Feed, what, broken[what]):
+        return train_or_error(config)
+
+
+@pytest.mark.parametrize("what", ["train_batches", "validate"])
+def test_data_that_one_rank_cannot_read(ranks, unbroken, tmp_path, what):
+    config = small(tmp_path / "run", **KEYS)
+    assert list(map(str, ranks(2)(train_until_rank_1_cannot_read, config, what))) == ["the shard is gone"] * 2
+    assert saved_steps(config) == [4]
+    assert train(config).finished and curve(config.dump_folder) == unbroken
+
+
+def test_a_fault_in_the_users_function(unbroken, tmp_path):
+    config = small(tmp_path / "run", **KEYS)
+    with pytest.raises(ZeroDivisionError):
+        train(config, after_step=lambda run, step: {"inverse": 1 / (step - 3)})
+    assert saved_steps(config) == [3]
+    assert train(config).finished and curve(config.dump_folder) == unbroken
+
+
+def train_with_no_room_for_a_trace(config):
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def lift(run, step):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limit[1]) if step == 1 else limit)
+
+    return logged(lambda: train_or_error(config, after_step=lift))
+
+
+def test_a_trace_that_is_cut_short(ranks, tmp_path):
+    config = small(tmp_path / "run", profiling__enable=True, profiling__interval=2)
+    ((error, log),) = ranks(1)(train_with_no_room_for_a_trace, config)
+    assert "cannot write a trace" in str(error) and "wrote" not in log and saved_steps(config) == [2]
+
+
+def test_a_dashboard_that_fails_is_dropped(tmp_path):
+    with mock.patch.object(TensorBoardOutput, "write", side_effect=RuntimeError("gone")):
+        result, log = logged(train, small(tmp_path / "run", metrics__enable_tensorboard=True))
+    assert result.finished and log.count("TensorBoard failed") == 1 and len(rows(tmp_path / "run")) == 10
+
+
+@pytest.mark.slow
+def test_a_term_that_also_ends_the_process_of_weights_and_biases(tmp_path):
+    config = small(tmp_path / "run", training__steps=10**6, metrics__enable_wandb=True)
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    command = [sys.executable, "-m", "torchtrain", "train", as_file(config), "--nproc=1"]
+    with Job(command, tmp_path / "log", **offline) as job:
+        job.wait_for(lambda: job.output.count("loss:") > 2)
+        family = psutil.Process(job.process.pid).children(recursive=True)
+        assert any("wandb" in process.name() for process in family)
+        for process in reversed(family):  # as Slurm does, to every process of the step
+            process.send_signal(signal.SIGTERM)
+        assert job.wait(120) == 0 and "stopped and saved" in job.output, job.output
+    assert saved_steps(config) == [rows(config.dump_folder)[-1]["step"]]
+
+
+def test_a_run_that_takes_no_step_changes_no_file(tmp_path):
+    train(small(tmp_path / "run", checkpoint__interval=1, checkpoint__keep_latest_k=0))
+    before = contents(tmp_path / "run")
+    assert train(small(tmp_path / "run", checkpoint__keep_latest_k=1, optimizer__lr=9.0)).finished
+    with mock.patch("torch.Tensor.backward", side_effect=MemoryError), pytest.raises(MemoryError):
+        train(small(tmp_path / "run", checkpoint__load_step=3, checkpoint__keep_latest_k=1, training__steps=20))
+    assert contents(tmp_path / "run") == before
