@@ -26,7 +26,7 @@ def test_token_arrays_are_taken_as_they_are(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "make", "problem"),
     [
-        ("a.npy", lambda path: np.save(path, [5, 5, 600]), "token 2 has the id 600, .* 600 pieces. Set tokenizer.path"),
+        ("a.npy", lambda path: np.save(path, [5, 5, 600]), "token 2 has the id 600, .* 600 tokens. Set tokenizer.path"),
         ("a.npy", lambda path: np.save(path, [5, -100]), "token 1 has the id -100"),
         ("a.npy", lambda path: np.save(path, [1.0]), "holds float64"),
         ("a.npy", lambda path: np.save(path, np.array([[1], [1, 2]], object)), "holds object"),

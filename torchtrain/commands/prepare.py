@@ -4,7 +4,6 @@ import logging
 import os
 
 from torchtrain.config import JobConfig
-from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import prepare_corpus, show_documents
 from torchtrain.runtime.environment import Ranks, launched
 
@@ -22,7 +21,7 @@ def prepare(config: JobConfig, show: int = 0) -> list[str]:
     else:
         from torchtrain.pretrained.model_source import tokenizer_of  # imports torch, which is not needed otherwise
 
-        tokenizer = TokenizerSection(path=tokenizer.path or str(tokenizer_of(config.model.init_from)))
+        tokenizer = tokenizer.model_copy(update={"path": tokenizer.path or str(tokenizer_of(config.model.init_from))})
         vocab_size = 0  # no tokenizer is trained
     corpus = prepare_corpus(
         config.data,

@@ -8,9 +8,10 @@ import hashlib
 import json
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,9 +20,11 @@ from torchtrain.files import replace_text
 
 logger = logging.getLogger(__name__)
 
-# Of the files in the cache. A change in how text becomes tokens needs no new version: see tokens/layout.py.
+# Of the folder's layout; shards have their own. A change in how text becomes tokens needs none: see tokens/layout.py.
 FORMAT_VERSION = 1
 QUIET_WAIT_SECONDS = 60.0
+FEW_FILES = 16  # so many are opened one by one at a start; more get one file that sums them up
+_LONGEST_LISTING_SECONDS = 600.0  # after which the lock may be a killed job's marker file
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -34,6 +37,8 @@ class Cache:
     root: Path
     rank: int
     size: int
+    launch: str | None = None  # the same on each of those processes, and on no others
+    held: dict[str, Any] = field(default_factory=dict, compare=False)  # what this process need not read twice
 
     def staggered(self, n: int) -> list[int]:
         """range(n), from this rank's share onwards. Ranks that share a disk then find most of the rest done."""
@@ -45,14 +50,49 @@ class Cache:
         results = {i: function(items[i]) for i in self.staggered(len(items))}
         return [results[i] for i in range(len(items))]
 
+    def map_once(self, key: Any, function: Callable[[Item], Any], items: Sequence[Item]) -> list[Any]:
+        """`map` for JSON results that `key` decides. A later start reads one file, however many items there are."""
+        if len(items) <= FEW_FILES:
+            return self.map(function, items)
+        path = self.root / "summaries" / f"{key_of(key)}.json"
+        if (results := unsealed(recall(path))) is None:
+            results = {"results": self.map(function, items)}
+            with suppress(OSError):  # a finished cache may be read-only
+                replace_text(path, sealed(results))
+        return results["results"]
+
+    def once_a_launch(self, key: Any, compute: Callable[[], Any]) -> Any:
+        """A JSON value that may be another at each start. One process computes it for all that share this folder."""
+        if self.launch is None or self.size == 1:
+            return compute()
+        path, pause = self.root / "launches" / f"{key_of(key)}.json", 0.02
+
+        def shared() -> Any:
+            found = unsealed(recall(path))
+            return found if found and found["launch"] == self.launch else None
+
+        deadline = time.monotonic() + _LONGEST_LISTING_SECONDS
+        while not (found := shared()):
+            try:
+                with claim(path, wait=False) as is_mine:
+                    if is_mine and not (found := shared()):
+                        found = {"launch": self.launch, "value": compute()}
+                        replace_text(path, sealed(found))
+            except OSError:  # read-only
+                break
+            if found or time.monotonic() > deadline:
+                break
+            time.sleep(pause := min(2 * pause, 1.0))
+        return found["value"] if found else compute()
+
 
 @contextmanager
-def open_cache(configured: str | None, rank: int, size: int) -> Iterator[Cache]:
+def open_cache(configured: str | None, rank: int, size: int, launch: str | None = None) -> Iterator[Cache]:
     """An OSError in the block is taken for the cache's, since the readers report their own."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torchtrain"
     folder = Path(configured or os.environ.get("TORCHTRAIN_CACHE") or default).expanduser().absolute()
     try:
-        yield Cache(folder / f"v{FORMAT_VERSION}", rank, size)
+        yield Cache(folder / f"v{FORMAT_VERSION}", rank, size, launch)
     except OSError as error:
         raise UserError(
             f"cannot use the token cache in {folder}: {error.strerror or error}. Set data.cache_folder to another."
@@ -69,6 +109,19 @@ def recall(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+
+
+def sealed(value: dict[str, Any]) -> str:
+    """JSON with a checksum, since most damage leaves valid JSON."""
+    return json.dumps(value | {"checksum": key_of(value)})
+
+
+def unsealed(value: Any) -> Any:
+    """What was given to `sealed`, from its parsed JSON. None if it is damaged."""
+    if not isinstance(value, dict):
+        return None
+    content = {key: each for key, each in value.items() if key != "checksum"}
+    return content if value.get("checksum") == key_of(content) else None
 
 
 @contextmanager
@@ -93,9 +146,14 @@ def claim(path: Path, *, wait: bool) -> Iterator[bool]:
 
 def remembered(path: Path, compute: Callable[[], Any]) -> Any:
     """The JSON value at `path`, computed by whichever process comes first."""
-    if (value := recall(path)) is None:
+
+    def known() -> Any:
+        value = recall(path)
+        return unsealed(value) if isinstance(value, dict) else value
+
+    if (value := known()) is None:
         with claim(path, wait=True):
-            if (value := recall(path)) is None:
+            if (value := known()) is None:
                 value = compute()
-                replace_text(path, json.dumps(value))
+                replace_text(path, sealed(value) if isinstance(value, dict) else json.dumps(value))
     return value

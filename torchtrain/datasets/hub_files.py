@@ -18,7 +18,12 @@ from torchtrain.hub import Address, answer_in, is_address
 
 logger = logging.getLogger(__name__)
 
-_ALIASES = {"alpaca": "tatsu-lab/alpaca", "c4": "hf://datasets/allenai/c4/en/c4-{split}.*"}
+_ALIASES = {
+    "alpaca": "tatsu-lab/alpaca",
+    "c4": "hf://datasets/allenai/c4/en/c4-{split}.*",
+    "minipile": "JeanKaddour/minipile",
+    "openwebtext": "Skylion007/openwebtext",
+}
 _PARQUET_BRANCH = "refs/convert/parquet"
 
 
@@ -56,8 +61,8 @@ def download_tokenizer(name: str, models: Sequence[str], settings: Sequence[str]
 
 
 def download_data_set(name: str, key: str, max_files: int | None, cache: Cache) -> list[str]:
-    """The files' paths here. `key` named the data set; any but data.dataset takes its validation split."""
-    split = "train" if key == "data.dataset" else "validation"
+    """The files' paths here. `key` named the data set; validation.dataset takes its validation split."""
+    split = "validation" if key == "validation.dataset" else "train"
     address = Address(_ALIASES.get(name, name).replace("{split}", split), key)
     commit, files = _listing(address, split, key, cache)
     wanted = files[:max_files]

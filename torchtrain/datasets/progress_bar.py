@@ -3,8 +3,7 @@
 import logging
 import sys
 import time
-
-from tqdm import tqdm
+from contextlib import suppress
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +16,16 @@ class ProgressBar:
         self._title, self._total = title, max(total, 1)
         self._finished = self._done = 0.0
         self._logged = time.monotonic()
-        hidden = rank != 0 or sys.stderr is None or not sys.stderr.isatty()
-        self._bar = tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=BAR_AFTER_SECONDS, disable=hidden)
+        self._bar = None
+        if rank == 0 and sys.stderr is not None and sys.stderr.isatty():
+            with suppress(ImportError):
+                from tqdm import tqdm
+
+                self._bar = tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=BAR_AFTER_SECONDS)
 
     def close(self) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
 
     def advance(self, n_bytes: float) -> None:
         """Count a finished piece of work."""
@@ -32,7 +36,7 @@ class ProgressBar:
         """Say how far the current piece has come. The bar never goes back, though a piece may be read twice."""
         self._done = min(max(self._done, self._finished + n_bytes), self._total)
         now = time.monotonic()
-        if not self._bar.disable:
+        if self._bar is not None:
             self._bar.update(int(self._done) - self._bar.n)
         elif now - self._logged >= LOG_EVERY_SECONDS:
             self._logged = now

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from torchtrain.errors import UserError
 from torchtrain.hub import Address, answer_in
 from torchtrain.pretrained.config_json import read_config
@@ -12,11 +10,15 @@ from torchtrain.pretrained.folder import CONFIG, INDEX, SMALL_FILES, WEIGHTS
 from torchtrain.pretrained.weight_files import no_safetensors, weight_files
 
 
-class _NoBar(tqdm):
+def _no_bar() -> type:
     """The client's bars would show even when all is cached."""
+    from tqdm import tqdm
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return NoBar
 
 
 def download_model(name: str, *, weights: bool) -> Path:
@@ -25,7 +27,9 @@ def download_model(name: str, *, weights: bool) -> Path:
     client, repo = address.client, address.repo
     revision = "/".join(filter(None, [address.revision, address.path]))  # a model has no path, so a branch has a slash
     with address.explained():
-        small = client.snapshot_download(repo, revision=revision or None, allow_patterns=SMALL_FILES, tqdm_class=_NoBar)
+        small = client.snapshot_download(
+            repo, revision=revision or None, allow_patterns=SMALL_FILES, tqdm_class=_no_bar()
+        )
     if not ((folder := Path(small)) / CONFIG).exists():
         raise UserError(f"{name}, or offline its cached copy, has no {CONFIG}. Name a model in transformers' format.")
     read_config(folder)  # another architecture is refused before its gigabytes are fetched

@@ -28,15 +28,24 @@ class Part(NamedTuple):
 def find_parts(source: Source, cache: Cache) -> list[Part]:
     """Files are hashed once, and again whenever their size, inode or either time stamp is another."""
 
-    def identify(files: list[DataFile]) -> Part:
-        digest = partial(_digest, files, progress)
-        # A file that was written just now could be written again without its time stamps moving.
-        is_fresh = any(abs(time.time_ns() - file.changed_ns) < _CLOCK_TICK_NS for file in files)
-        return Part(files, digest() if is_fresh else remembered(cache.root / "files" / f"{key_of(files)}.json", digest))
+    def identify(files: list[DataFile]) -> str:
+        digest = partial(content_of, files, progress)
+        if any(map(_may_change_unseen, files)) or isinstance(files[0].inode, str):
+            return digest()
+        return remembered(cache.root / "files" / f"{key_of(files)}.json", digest)
 
-    total = sum(file.size for file in source.files)
+    total, groups = sum(file.size for file in source.files), list(_groups(source))
     with closing(ProgressBar(f"Checking {source.name}", total, cache.rank)) as progress:
-        return cache.map(identify, list(_groups(source)))
+        if any(map(_may_change_unseen, source.files)):
+            contents = cache.map(identify, groups)
+        else:
+            contents = cache.map_once(["contents", groups], identify, groups)
+    return list(map(Part, groups, contents))
+
+
+def _may_change_unseen(file: DataFile) -> bool:
+    """A file that was written just now could be written again without its time stamps moving."""
+    return abs(time.time_ns() - file.changed_ns) < _CLOCK_TICK_NS or file.inode == ""
 
 
 def check_unchanged(files: Sequence[DataFile]) -> None:
@@ -57,13 +66,17 @@ def _groups(source: Source) -> Iterator[list[DataFile]]:
     yield group
 
 
-def _digest(files: list[DataFile], progress: ProgressBar) -> str:
+def content_of(files: Sequence[DataFile], progress: ProgressBar | None = None) -> str:
     digests = []
     for file in files:
+        if isinstance(file.inode, str) and file.inode:  # the store vouches for it, which saves a download
+            digests.append((file.format, key_of(file)))
+            continue
         digest = hashlib.sha256()
         with file.open() as raw:
             while block := raw.read(min(file.size + 1, 1 << 20)):
                 digest.update(block)
-                progress.advance(len(block))
+                if progress:
+                    progress.advance(len(block))
         digests.append((file.format, digest.hexdigest()))
     return key_of(digests)

@@ -1,66 +1,122 @@
 """Token ids made elsewhere: NumPy's .npy, nanoGPT's .bin and llm.c's .bin. They are read where they lie."""
 
+import hashlib
 import math
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
-from torchtrain.datasets.cache import Cache, key_of, remembered
-from torchtrain.datasets.files.parts import Part
-from torchtrain.datasets.files.sources import DataFile
+from torchtrain.config.reading import ReadOptions
+from torchtrain.datasets.cache import Cache, claim, key_of, recall, sealed, unsealed
+from torchtrain.datasets.files.parts import Part, check_unchanged
+from torchtrain.datasets.files.remote import is_remote
+from torchtrain.datasets.files.sources import DataFile, Source
+from torchtrain.datasets.progress_bar import ProgressBar
 from torchtrain.datasets.readers.faults import LFS_POINTER
 from torchtrain.datasets.tokenizer.base import Tokenizer
-from torchtrain.datasets.tokens.shards import Window, mapped
-from torchtrain.errors import UserError
+from torchtrain.datasets.tokens.checked import CheckedFile, block_sums, chunks_of, keep_sums
+from torchtrain.datasets.tokens.shards import Boundaries, Damaged, Window
+from torchtrain.errors import TorchtrainError, UserError
+from torchtrain.files import replace_text
 
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first int32 of a 1024-byte header
-_BLOCK = 1 << 22
+_SCAN_TOKENS = 1 << 20
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class TokenArray:
-    path: Path
+    path: str
+    cache_root: Path
+    bos_id: int | None
+    eos_id: int | None
     offset: int
     dtype: str
     n_tokens: int
     digest: str
-    bos_id: int | None
-    eos_id: int | None
+    sha256: str  # of the ids' bytes
+    n_switches: int = 0  # every token is a target
+
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self.path)
 
     def read(self, start: int, stop: int) -> Window:
-        ids = np.frombuffer(mapped(self), self.dtype, self.n_tokens, self.offset)
-        tokens = ids[start:stop].astype(np.int64)
+        width, before = np.dtype(self.dtype).itemsize, min(start, 1)
+        end = self.offset + width * self.n_tokens
+        file = CheckedFile(self.path, self.offset, end, self.sha256, self.cache_root / "sums" / self.sha256)
+        try:
+            content = file.read(width * (start - before), width * min(stop, self.n_tokens))
+        except Damaged as damage:
+            raise TorchtrainError(f"{damage}. Put back the file that this run began with, and run again.") from None
+        ids = np.frombuffer(content, self.dtype).astype(np.int64)
+        tokens = ids[before:]
         # Only the ids themselves tell where documents open: after an EOS, or at a BOS that is another token.
-        opens = np.append(start == 0 or ids[start - 1] == self.eos_id, tokens[:-1] == self.eos_id)
+        opens = np.append(start == 0 or ids[0] == self.eos_id, tokens[:-1] == self.eos_id)
         if self.bos_id != self.eos_id:
             opens |= tokens == self.bos_id
         return Window(tokens, np.ones(len(tokens), bool), opens)
 
+    def boundaries(self) -> Boundaries:
+        spans = range(0, self.n_tokens, _SCAN_TOKENS)
+        starts = [at + np.flatnonzero(self.read(at, at + _SCAN_TOKENS).opens) for at in spans]
+        return np.concatenate([none := np.zeros(0, np.int64), *starts]), none
 
-def open_token_array(part: Part, dtype: str | None, tokenizer: Tokenizer, cache: Cache) -> TokenArray:
-    """The ids are checked against the vocabulary once."""
-    (file,) = part.files
-    offset, dtype, n_tokens = _layout(file, dtype, tokenizer.vocab_size)
-    digest = key_of(part.content, dtype)
 
-    def first_outside() -> list[int]:
-        with file.open() as raw:
-            raw.seek(offset)
-            for start in range(0, n_tokens, _BLOCK):
-                ids = np.fromfile(raw, dtype, min(_BLOCK, n_tokens - start))
-                if ids.min() < 0 or ids.max() >= tokenizer.vocab_size:
-                    at = int(np.argmax((ids < 0) | (ids.astype(np.uint64) >= tokenizer.vocab_size)))
-                    return [start + at, int(ids[at])]
-        return []
+def open_token_arrays(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache) -> list[TokenArray]:
+    """Each file is read once, to check its ids against the vocabulary and to keep checksums of them."""
+    given, vocab_size = source.options.token_dtype, tokenizer.vocab_size
 
-    if outside := remembered(cache.root / "arrays" / f"{key_of(digest, tokenizer.vocab_size)}.json", first_outside):
-        raise UserError(
-            f"{file.path}: token {outside[0]:,} has the id {outside[1]}, outside the tokenizer's "
-            f"{tokenizer.vocab_size} pieces. Set tokenizer.path to the tokenizer that made the file."
-        )
-    return TokenArray(Path(file.path).absolute(), offset, dtype, n_tokens, digest, tokenizer.bos_id, tokenizer.eos_id)
+    def examined(part: Part) -> list[Any]:
+        path = cache.root / "arrays" / f"{key_of(part.content, given, vocab_size, 'checksums')}.json"
+        if not (found := unsealed(recall(path))):
+            with suppress(OSError), claim(path, wait=True):  # a finished cache may be read-only
+                if not (found := unsealed(recall(path))):
+                    found = {"array": _examine(part.files[0], given, vocab_size, cache)}
+                    replace_text(path, sealed(found))
+            found = found or {"array": _examine(part.files[0], given, vocab_size, cache)}
+        progress.advance(part.size)
+        return found["array"]
+
+    with closing(ProgressBar(f"Checking {source.name}", sum(part.size for part in parts), cache.rank)) as progress:
+        rows = cache.map_once(["arrays", [part.content for part in parts], given, vocab_size], examined, parts)
+    paths = (file.path if is_remote(file.path) else str(Path(file.path).absolute()) for file in source.files)
+    return [
+        TokenArray(path, cache.root, tokenizer.bos_id, tokenizer.eos_id, *row)
+        for path, row in zip(paths, rows, strict=True)
+    ]
+
+
+def open_token_array(part: Part, dtype: Any, tokenizer: Tokenizer, cache: Cache) -> TokenArray:
+    return open_token_arrays(Source("", None, ReadOptions(token_dtype=dtype), part.files), [part], tokenizer, cache)[0]
+
+
+def _examine(file: DataFile, given: str | None, vocab_size: int, cache: Cache) -> list[Any]:
+    """A TokenArray's fields from `offset` to `sha256`."""
+    offset, dtype, n_tokens = _layout(file, given, vocab_size)
+    end = offset + n_tokens * np.dtype(dtype).itemsize
+    whole, of_ids, sums, seen = hashlib.sha256(b"".join(chunks_of(file.path, 0, offset))), hashlib.sha256(), [], 0
+    for chunk in chunks_of(file.path, offset, end):
+        ids = np.frombuffer(chunk, dtype)
+        if ids.min() < 0 or ids.max() >= vocab_size:
+            at = int(np.argmax((ids < 0) | (ids.astype(np.uint64) >= vocab_size)))
+            raise UserError(
+                f"{file.path}: token {seen + at:,} has the id {ids[at]}, outside the tokenizer's "
+                f"{vocab_size} tokens. Set tokenizer.path to the tokenizer that made the file."
+            )
+        seen += len(ids)
+        whole.update(chunk)
+        of_ids.update(chunk)
+        sums.append(block_sums(chunk))
+    for chunk in chunks_of(file.path, end, file.size):
+        whole.update(chunk)
+    check_unchanged([file])
+    keep_sums(cache.root / "sums" / of_ids.hexdigest(), b"".join(sums))
+    return [offset, dtype, n_tokens, key_of(key_of([(file.format, whole.hexdigest())]), dtype), of_ids.hexdigest()]
 
 
 def _layout(file: DataFile, dtype: str | None, vocab_size: int) -> tuple[int, str, int]:

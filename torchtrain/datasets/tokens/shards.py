@@ -1,22 +1,37 @@
-"""Tokens on disk, read through memory maps.
+"""A file of tokens, on a disk or in a bucket, of which any stretch is read and verified in one request.
 
-A cached shard is one file: a header, the offsets at which documents open, the offsets at which tokens stop or start
-being targets, and the tokens.
+A shard is a header, then blocks of one size, then the boundaries. A block holds BLOCK_TOKENS ids, a bit for each that
+says whether it opens a document, a bit for whether it is a target (unless all are), and a CRC-32. The boundaries say
+the same as those bits in offsets, for readers that need no ids. Each CRC starts from the header's and the block's
+number, so a block of another shard, or from another place in this one, fails too.
 """
 
 import hashlib
 import struct
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from torchtrain.datasets.files import remote
+from torchtrain.errors import TorchtrainError
 from torchtrain.files import replace_bytes
 
-_HEADER = struct.Struct("<4q32s")  # documents, switches, tokens, bytes a token, SHA-256 of the rest
+SHARD_VERSION = 2
+BLOCK_TOKENS = 1024
+MAGIC = b"ttshard"
+_FIELDS = struct.Struct("<7sB4q64s")
+HEADER_BYTES = _FIELDS.size + 4
+_CHUNK_TOKENS = 1024 * BLOCK_TOKENS  # copied at once
+
+Boundaries = tuple[np.ndarray, np.ndarray]
+
+
+class Damaged(TorchtrainError):
+    """Stored tokens are not what was written. The message says where and how, and whoever opened them adds the fix."""
 
 
 class Window(NamedTuple):
@@ -30,56 +45,150 @@ class Window(NamedTuple):
     def join(cls, windows: Sequence["Window"]) -> "Window":
         return windows[0] if len(windows) == 1 else cls(*map(np.concatenate, zip(*windows, strict=True)))
 
+    @classmethod
+    def marked(cls, tokens: np.ndarray, start: int, boundaries: Boundaries) -> "Window":
+        """`tokens` begin at offset `start` of a shard with these boundaries."""
+        (starts, switches), stop = boundaries, start + len(tokens)
+        opens = np.zeros(len(tokens), bool)
+        opens[starts[starts.searchsorted(start) : starts.searchsorted(stop)] - start] = True
+        return cls(tokens.astype(np.int64), switches.searchsorted(np.arange(start, stop), "right") % 2 == 0, opens)
+
 
 class Shard(Protocol):
+    """Any thread may read one."""
+
     @property
-    def path(self) -> Path: ...
+    def path(self) -> Path | str: ...
     @property
     def n_tokens(self) -> int: ...
     @property
+    def n_switches(self) -> int: ...
+    @property
     def digest(self) -> str: ...
-    def read(self, start: int, stop: int) -> Window: ...
+    @property
+    def is_remote(self) -> bool: ...
+
+    def read(self, start: int, stop: int) -> Window:
+        """Like a slice, it stops at the shard's end."""
+
+    def boundaries(self) -> Boundaries:
+        """The offsets at which documents open, and those at which tokens stop or start being targets."""
 
 
-@dataclass(frozen=True, eq=False)
-class CachedShard:
-    path: Path
+class Header(NamedTuple):
+    """All that a reader needs to know of a shard. Indexes list it, so that a start opens no shard."""
+
+    version: int
     n_documents: int
     n_switches: int
     n_tokens: int
-    width: int
-    digest: str
+    width: int  # bytes an id
+    digest: str  # of the content, whatever the version; a run's data fingerprint is made of these
 
     @classmethod
-    def open(cls, path: Path) -> Self | None:
-        """None unless the file is there at its full length."""
-        try:
-            with path.open("rb", buffering=0) as file:
-                documents, switches, tokens, width, digest = _HEADER.unpack(file.read(_HEADER.size))
-                whole = file.seek(0, 2) == _HEADER.size + 8 * (documents + switches) + width * tokens
-        except (FileNotFoundError, struct.error):
+    def unpack(cls, content: bytes) -> "Header | None":
+        if len(content) != HEADER_BYTES or content != _with_crc(content[:-4], 0):
             return None
-        return cls(path, documents, switches, tokens, width, digest.hex()) if whole else None
+        _, version, documents, switches, tokens, width, digest = _FIELDS.unpack(content[:-4])
+        return cls(version, documents, switches, tokens, width, digest.rstrip(b"\0").decode())
+
+    def pack(self) -> bytes:
+        return _with_crc(_FIELDS.pack(MAGIC, *self[:-1], self.digest.encode()), 0)
+
+    def seed(self, block: int) -> int:
+        return (int.from_bytes(self.pack()[-4:], "little") + block) % 2**32
+
+    @property
+    def n_blocks(self) -> int:
+        return -(-self.n_tokens // BLOCK_TOKENS)
+
+    @property
+    def block_bytes(self) -> int:
+        return BLOCK_TOKENS * self.width + BLOCK_TOKENS // 8 * (1 + bool(self.n_switches)) + 4
+
+    @property
+    def file_bytes(self) -> int:
+        return HEADER_BYTES + self.n_blocks * self.block_bytes + 8 * (self.n_documents + self.n_switches) + 4
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class BlockShard:
+    path: Path | str
+    header: Header
 
     def read(self, start: int, stop: int) -> Window:
-        data = mapped(self)
-        offsets = np.frombuffer(data, "<i8", self.n_documents + self.n_switches, _HEADER.size)
-        starts, switches = offsets[: self.n_documents], offsets[self.n_documents :]
-        tokens = np.frombuffer(data, f"<u{self.width}", self.n_tokens, _HEADER.size + offsets.nbytes)[start:stop]
-        positions = np.arange(start, start + len(tokens))
-        opens = np.zeros(len(tokens), bool)
-        opens[starts[starts.searchsorted(start) : starts.searchsorted(stop)] - start] = True
-        return Window(tokens.astype(np.int64), switches.searchsorted(positions, "right") % 2 == 0, opens)
+        header, size = self.header, self.header.block_bytes
+        stop = min(stop, header.n_tokens)
+        first, last = start // BLOCK_TOKENS, -(-stop // BLOCK_TOKENS)
+        content = read_exactly(self.path, HEADER_BYTES + first * size, HEADER_BYTES + last * size)
+        blocks = np.frombuffer(content, np.uint8).reshape(-1, size)
+        seed = header.seed(first)
+        for i, (block, crc) in enumerate(zip(blocks[:, :-4], blocks[:, -4:].view("<u4").flat, strict=True)):
+            if zlib.crc32(block.data, (seed + i) % 2**32) != crc:
+                raise Damaged(f"{self.path} is damaged or was replaced: block {first + i:,} fails its checksum")
+        ids, opens, targets = np.split(
+            blocks[:, :-4], BLOCK_TOKENS * header.width + np.array([0, BLOCK_TOKENS // 8]), 1
+        )
+        wanted = slice(start - first * BLOCK_TOKENS, stop - first * BLOCK_TOKENS)
+        tokens = ids.ravel().view(f"<u{header.width}")[wanted].astype(np.int64)
+        is_target = np.unpackbits(targets)[wanted].view(bool) if header.n_switches else np.ones(len(tokens), bool)
+        return Window(tokens, is_target, np.unpackbits(opens)[wanted].view(bool))
+
+    def boundaries(self) -> Boundaries:
+        header = self.header
+        content = read_exactly(self.path, HEADER_BYTES + header.n_blocks * header.block_bytes, header.file_bytes)
+        if content != _with_crc(content[:-4], header.seed(header.n_blocks)):
+            raise Damaged(f"{self.path} is damaged or was replaced: its list of documents fails its checksum")
+        offsets = np.frombuffer(content[:-4], "<i8")
+        return offsets[: header.n_documents], offsets[header.n_documents :]
+
+
+def read_exactly(path: Path | str, start: int, stop: int) -> bytes:
+    """Not through a memory map, which kills the process with SIGBUS when its file is cut or its server is lost."""
+    try:
+        if remote.is_remote(path):
+            content = remote.read_object(str(path), start, stop) if start < stop else b""
+        else:
+            with open(path, "rb") as file:
+                file.seek(start)
+                content = file.read(stop - start)
+    except (FileNotFoundError, remote.Missing):
+        raise Damaged(f"{path} is missing") from None
+    except OSError as error:
+        raise Damaged(f"cannot read {path}: {error.strerror or error}") from None
+    if len(content) < stop - start:
+        raise Damaged(f"{path} is truncated")
+    return content
+
+
+def header_of(tokens: np.ndarray, starts: np.ndarray, switches: np.ndarray) -> Header:
+    width = 2 if tokens.max(initial=0) < 2**16 else 4
+    digest = hashlib.sha256()
+    for array in (starts.astype("<i8"), switches.astype("<i8"), tokens.astype(f"<u{width}")):
+        digest.update(array.data)
+    return Header(SHARD_VERSION, len(starts), len(switches), len(tokens), width, digest.hexdigest())
 
 
 def write_shard(path: Path, tokens: np.ndarray, starts: np.ndarray, switches: np.ndarray) -> None:
-    width = 2 if tokens.max(initial=0) < 2**16 else 4
-    body = b"".join([starts.astype("<i8").data, switches.astype("<i8").data, tokens.astype(f"<u{width}").data])
-    header = _HEADER.pack(len(starts), len(switches), len(tokens), width, hashlib.sha256(body).digest())
-    replace_bytes(path, header, body)
+    def read(start: int, stop: int) -> Window:
+        return Window.marked(tokens[start:stop], start, (starts, switches))
+
+    replace_bytes(path, *shard_bytes(header_of(tokens, starts, switches), read, (starts, switches)))
 
 
-@lru_cache(maxsize=128)  # a map holds a file descriptor, and a large corpus has more shards than a process may open
-def mapped(shard: Shard) -> np.ndarray:
-    """A shard's bytes. Shards compare by identity, so a file that was made again is mapped again."""
-    return np.memmap(shard.path, np.uint8, "r")
+def shard_bytes(header: Header, read: Callable[[int, int], Window], boundaries: Boundaries) -> Iterator[bytes]:
+    """A shard's file, a few megabytes at a time."""
+    yield header.pack()
+    for start in range(0, header.n_tokens, _CHUNK_TOKENS):
+        window = read(start, start + _CHUNK_TOKENS)
+        padded = (np.pad(each, (0, -len(each) % BLOCK_TOKENS)).reshape(-1, BLOCK_TOKENS) for each in window)
+        tokens, is_target, opens = padded
+        columns = [tokens.astype(f"<u{header.width}").view(np.uint8), np.packbits(opens, 1)]
+        blocks = np.hstack(columns + [np.packbits(is_target, 1)] * bool(header.n_switches))
+        seed = header.seed(start // BLOCK_TOKENS)
+        yield b"".join(_with_crc(block.tobytes(), (seed + i) % 2**32) for i, block in enumerate(blocks))
+    yield _with_crc(np.concatenate(boundaries).astype("<i8").tobytes(), header.seed(header.n_blocks))
+
+
+def _with_crc(content: bytes, seed: int) -> bytes:
+    return content + zlib.crc32(content, seed).to_bytes(4, "little")

@@ -5,18 +5,19 @@ just the shards that are neither there nor being made. That divides even one com
 how an interrupted build goes on.
 """
 
-import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import asdict, dataclass, field
-from itertools import chain, pairwise, product
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice, pairwise, product
 from pathlib import Path
 
 import numpy as np
 
-from torchtrain.datasets.cache import Cache, claim
+from torchtrain.datasets.cache import Cache, claim, key_of
 from torchtrain.datasets.files.parts import Part, check_unchanged
 from torchtrain.datasets.files.sources import DataFile, Source
 from torchtrain.datasets.progress_bar import ProgressBar
@@ -24,11 +25,11 @@ from torchtrain.datasets.readers.faults import Tally
 from torchtrain.datasets.readers.reader import Reader
 from torchtrain.datasets.segments import Segment
 from torchtrain.datasets.tokenizer.base import Tokenizer
-from torchtrain.datasets.tokens.entries import entry_folders
-from torchtrain.datasets.tokens.index import Built, open_entry
+from torchtrain.datasets.tokens.entries import code_key, find_entries
+from torchtrain.datasets.tokens.index import Built, Catalogue, StoredShard, header_at, open_entry, write_index
 from torchtrain.datasets.tokens.layout import segments_of
-from torchtrain.datasets.tokens.shards import CachedShard, write_shard
-from torchtrain.files import replace_text
+from torchtrain.datasets.tokens.shards import Damaged, Header, header_of, write_shard
+from torchtrain.errors import TorchtrainError
 from torchtrain.threads import read_ahead
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 SHARD_CHARS = 32 << 20
 _CALL_CHARS = 1 << 20  # for one call of the tokenizer, whose results take a hundred bytes a token
 _SEGMENT_COST = 32  # in characters, so that a shard of tiny records fits in memory too
+_DEBRIS_SECONDS = 3600  # a partial file so old is a killed process's
 
 
 @dataclass
@@ -48,9 +50,31 @@ class _ShardText:
     bytes_read: int = 0
 
 
-def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache) -> Built:
-    """The source's shards in order, and what was left out of them."""
-    folders = entry_folders(source, parts, tokenizer, cache, SHARD_CHARS)
+def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache, *, old: bool = False) -> Built:
+    """The source's shards in order, and what was left out of them. `old` is a run that version 0.1 began."""
+    catalogue = Catalogue(key_of([part.content for part in parts], reading_key(source, tokenizer)), cache)
+    if old or (entries := catalogue.read()) is None:
+        found = find_entries(source, parts, tokenizer, cache, SHARD_CHARS, old=old)
+        built = _complete([entry.folder for entry in found], source, parts, tokenizer, cache)
+        entries = [(shards, tally + entry.uncounted) for (shards, tally), entry in zip(built, found, strict=True)]
+        if not old:
+            catalogue.write(entries)
+    for part, (shards, _) in zip(parts, entries, strict=True):
+        recover = partial(_recover, part, source, tokenizer, catalogue)
+        for shard in shards:
+            shard.vocab_size, shard.recover = tokenizer.vocab_size, recover
+    return [shard for shards, _ in entries for shard in shards], sum((tally for _, tally in entries), Tally())
+
+
+def reading_key(source: Source, tokenizer: Tokenizer) -> str:
+    """Files give the same tokens for as long as this stays the same. It also changes with edits that alter none."""
+    return key_of(source.recipe, tokenizer.fingerprint, SHARD_CHARS, code_key())
+
+
+def _complete(
+    folders: Sequence[Path], source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache
+) -> list[Built]:
+    """Each part's entry, built if need be."""
     built = {i: done for i, folder in enumerate(folders) if (done := open_entry(folder))}
     missing = [i for i in cache.staggered(len(parts)) if i not in built]
     if total := sum(parts[i].size for i in missing):
@@ -66,8 +90,37 @@ def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache:
                         _build(folders[i], parts[i], Reader(source.options), tokenizer, progress.reach)
                     built[i] = done
                     progress.advance(parts[i].size)
-    in_order = [built[i] for i in range(len(parts))]
-    return [shard for shards, _ in in_order for shard in shards], sum((tally for _, tally in in_order), Tally())
+    return [built[i] for i in range(len(parts))]
+
+
+def _recover(
+    part: Part, source: Source, tokenizer: Tokenizer, catalogue: Catalogue, shard: StoredShard, damage: Damaged
+) -> Header:
+    """Tokenise one shard again, in the middle of a run. Only the very same tokens will do."""
+    path = Path(shard.path)
+    try:
+        if not path.parent.exists():  # all of it, a shard at a time, would stall a job for longer than a restart
+            raise TorchtrainError("its folder was deleted")
+        with claim(path, wait=True):
+            if (header := header_at(path)) and header.digest == shard.digest and shard.is_valid_as(header):
+                return header  # another process was first, or the disk failed only for a moment
+            logger.warning("%s. Tokenising it again from %s", damage, source.name)
+            check_unchanged(part.files)
+            with closing(_divide(part, Reader(source.options), tokenizer)) as texts:
+                text = next(islice(texts, int(path.stem), None), None)
+            arrays = _encode(text.segments, tokenizer, lambda _: None, 0, 0) if text else None
+            if arrays is None or (header := header_of(*arrays)).digest != shard.digest:
+                path.unlink(missing_ok=True)
+                raise TorchtrainError(f"{source.name} now gives other tokens")
+            write_shard(path, *arrays)
+            return header
+    except (TorchtrainError, OSError) as error:
+        catalogue.forget()
+        reason = str(error).partition(". ")[0].rstrip(".")
+        raise TorchtrainError(
+            f"{damage}, and it cannot be made again during the run ({reason}). "
+            f"Run the same command again, which builds the token cache from {source.name}."
+        ) from None
 
 
 def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, report: Callable[[float], None]) -> None:
@@ -79,9 +132,7 @@ def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, repor
         for text in shard_texts:
             paths.append(path := folder / f"{len(paths)}.shard")
             with claim(path, wait=False) as is_mine:
-                if is_mine and not CachedShard.open(path):
-                    for debris in folder.glob(f"{path.name}.*.partial"):  # of a process that was killed
-                        debris.unlink(missing_ok=True)
+                if is_mine and not header_at(path):
                     arrays = _encode(text.segments, tokenizer, report, before, text.bytes_read)
                     check_unchanged(text.files)
                     write_shard(path, *arrays)
@@ -92,10 +143,15 @@ def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, repor
     for path in paths:
         with claim(path, wait=True):
             pass
-    replace_text(folder / "index.json", json.dumps({"shards": len(paths), "left_out": asdict(reader.tally)}))
+    write_index(folder, len(paths), reader.tally)
+    # Only age tells: where a lock binds one node alone, a process on another may be writing the same shard.
+    for debris in folder.glob("*.partial"):
+        with suppress(FileNotFoundError):
+            if time.time() - debris.stat().st_mtime > _DEBRIS_SECONDS:
+                debris.unlink()
 
 
-def _divide(part: Part, reader: Reader, tokenizer: Tokenizer) -> Iterator[_ShardText]:
+def _divide(part: Part, reader: Reader, tokenizer: Tokenizer) -> Generator[_ShardText, None, None]:
     text = _ShardText([])
     for file in part.files:
         text.files.append(file)

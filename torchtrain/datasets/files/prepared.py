@@ -1,0 +1,136 @@
+"""A folder that `torchtrain prepare --out` wrote, on a disk or in a bucket:
+
+torchtrain-tokens.json   written first: the format's version and the tokenizer's checksums
+tokenizer/
+shards/DIGEST.shard
+parts/KEY.json           the shards that some raw files became, so that `prepare` does no work twice
+index.json               written last: each data set's sources, with their weights and their shards' headers
+"""
+
+import glob
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torchtrain.datasets.cache import Cache, unsealed
+from torchtrain.datasets.files import remote
+from torchtrain.datasets.files.names import format_of
+from torchtrain.errors import UserError
+from torchtrain.files import replace_bytes
+
+PREPARED_VERSION = 1
+MARKER, INDEX = "torchtrain-tokens.json", "index.json"
+_WITH_SET = re.compile(r"(.+)#(train|validation|stage-\d+)")
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The few operations that a disk and a bucket have in common."""
+
+    address: str
+
+    @classmethod
+    def at(cls, name: str) -> "Folder":
+        return cls(name.rstrip("/") if remote.is_remote(name) else os.path.abspath(os.path.expanduser(name)))
+
+    def read(self, name: str) -> bytes | None:
+        path = f"{self.address}/{name}"
+        try:
+            return remote.read_object(path) if remote.is_remote(path) else Path(path).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, remote.Missing):
+            return None
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}.") from None
+
+    def read_sealed(self, name: str) -> Any:
+        """None if the file is missing, and False if it is damaged."""
+        if (content := self.read(name)) is None:
+            return None
+        try:
+            return unsealed(json.loads(content)) or False
+        except ValueError:
+            return False
+
+    def write(self, name: str, content: Callable[[], Iterable[bytes]]) -> None:
+        """The file appears whole or not at all."""
+        if remote.is_remote(path := f"{self.address}/{name}"):
+            return remote.write_object(path, content)
+        try:
+            replace_bytes(Path(path), *content())
+        except OSError as error:
+            raise UserError(
+                f"cannot write {path}: {error.strerror}. Fix that and run again, or change --out."
+            ) from None
+
+    def sizes(self) -> dict[str, int]:
+        """Of all files, by their names within the folder."""
+        if remote.is_remote(self.address):
+            listed = remote.list_objects(self.address)
+            return {each.address.removeprefix(f"{self.address}/"): each.size for each in listed}
+        paths = (path for path in Path(self.address).rglob("*") if path.suffix != ".partial" and path.is_file())
+        return {path.relative_to(self.address).as_posix(): path.stat().st_size for path in paths}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    folder: Folder
+    marker: dict[str, Any]
+
+    @cached_property
+    def sets(self) -> dict[str, list[dict[str, Any]]]:
+        if (index := self.folder.read_sealed(INDEX)) is None:
+            raise UserError(
+                f"{self.folder.address}/{INDEX} is missing, so the folder is unfinished. "
+                f"Run torchtrain prepare --out {self.name} again, which goes on where it stopped."
+            )
+        if index is False:
+            raise damaged_file(self.folder, INDEX)
+        return index["sets"]
+
+    def tokenizer_folder(self, cache: Cache) -> Path:
+        """Its tokenizer's files, verified, on this machine."""
+        is_remote, files = remote.is_remote(self.folder.address), self.marker["tokenizer_files"]
+        here = Path(self.folder.address, "tokenizer")
+        if is_remote:
+            here = cache.root / "tokenizers" / hashlib.sha256(repr(files).encode()).hexdigest()[:32]
+        for name, sha256 in files.items():
+            if name != os.path.basename(name):
+                raise damaged_file(self.folder, MARKER)
+            if hashlib.sha256(Folder(str(here)).read(name) or b"").hexdigest() != sha256:
+                content = self.folder.read(f"tokenizer/{name}")
+                if content is None or hashlib.sha256(content).hexdigest() != sha256:
+                    raise damaged_file(self.folder, f"tokenizer/{name}", "is missing" if content is None else None)
+                replace_bytes(here / name, content)
+        return here
+
+
+def find_prepared(name: str, cache: Cache) -> tuple[Prepared, str | None] | None:
+    """The prepared folder that `name` means, if it does, and the data set in it that a `#` picks."""
+    place, wanted = match.groups() if (match := _WITH_SET.fullmatch(name)) else (name, None)
+    if (key := f"prepared {place}") not in cache.held:
+        is_folder = os.path.isdir(os.path.expanduser(place))
+        if remote.is_remote(place):
+            is_folder = not glob.has_magic(place) and not format_of(place)
+        folder = Folder.at(place)
+        marker = folder.read_sealed(MARKER) if is_folder else None
+        if marker is False:
+            raise damaged_file(folder, MARKER)
+        if marker and marker["version"] > PREPARED_VERSION:
+            raise UserError(f"{place} was prepared by a newer torchtrain. Upgrade, or prepare the data again.")
+        cache.held[key] = marker and Prepared(place, folder, marker)
+    return (cache.held[key], wanted) if cache.held[key] else None
+
+
+def damaged_file(folder: Folder, name: str, problem: str | None = None) -> UserError:
+    return UserError(f"{folder.address}/{name} {problem or 'is damaged or was replaced'}. {restore(folder)}")
+
+
+def restore(folder: Folder) -> str:
+    return f"Restore it from a copy; or delete it, and run torchtrain prepare --out {folder.address} on the raw files."
