@@ -85,4 +85,4 @@ def edit_weights(folder, changes):
 
 
 def fine_tuning(folder, source, **overrides):
-    return small(folder, model__init_from=str(source), **overrides)
+    return small(folder, **{"model__init_from": str(source), "model__dim": None} | overrides)

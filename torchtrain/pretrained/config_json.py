@@ -1,6 +1,7 @@
 """config.json to a LlamaConfig and back, as transformers 4 and 5 spell it."""
 
 import json
+import logging
 import math
 from itertools import cycle
 from pathlib import Path
@@ -12,8 +13,9 @@ from torchtrain.config.families import FAMILIES, Family
 from torchtrain.config.limits import check_size
 from torchtrain.config.model import ROPE_SCALING_KEYS, LlamaConfig, RopeScaling
 from torchtrain.errors import UserError
-from torchtrain.pretrained.folder import CONFIG, GENERATION_CONFIG, read_json
+from torchtrain.pretrained.folder import CONFIG, GENERATION_CONFIG, TOKENIZER, read_json
 
+logger = logging.getLogger(__name__)
 M = TypeVar("M", bound=BaseModel)
 
 # Fields of LlamaConfig that are one key of config.json: those that every family has, and those in a family's `keys`.
@@ -52,6 +54,9 @@ _COMPUTED: dict[str, list[Any]] = {
     "mscale": [],
     "mscale_all_dim": [],
 }
+_QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _UNLESS_THE_FAMILY_HAS_THEM: dict[str, list[Any]] = {"sliding_window": [], "partial_rotary_factor": [1]}
 
 
@@ -268,6 +273,17 @@ def check_stated(folder: Path, shape: LlamaConfig) -> None:
             f"transformers' {architecture} needs model.n_heads = {shape.n_heads} to divide model.dim = {shape.dim}. "
             "To export such a model, train it under another model.name."
         )
+
+
+def warn_of_overruled_tokenizer(folder: Path) -> None:
+    """For a Qwen2, transformers 5's AutoTokenizer takes only the vocabulary and the merges from tokenizer.json."""
+    if read_json(folder / CONFIG)["model_type"] == "qwen2":
+        splitter = json.dumps(read_json(folder / TOKENIZER).get("pre_tokenizer"))
+        if json.dumps(_QWEN_SPLIT) not in splitter:
+            logger.warning(
+                "AutoTokenizer splits text by Qwen's rules for every Qwen2 model, and this model has another "
+                "tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained, or the token ids will be wrong."
+            )
 
 
 def _keys_of(family: Family) -> dict[str, str]:
