@@ -240,8 +240,15 @@ def test_a_refused_key_is_accepted_where_it_has_no_effect(load):
 
 
 def test_another_family_is_refused(load):
-    with pytest.raises(UserError, match=r'model\.name = "qwen3": torchtrain has only Llama'):
-        load('model = {name = "qwen3", flavor = "4B"}')
+    with pytest.raises(UserError, match=r'model\.name = "llama4": should be one of llama, qwen2, qwen3'):
+        load('model = {name = "llama4", flavor = "17bx16e"}')
+
+
+def test_qwen3_is_torchtitans_only_beside_a_key_of_torchtitans(load):
+    text = 'model = {name = "qwen3", flavor = "4B"}\n'
+    ours, theirs = load(text), load(text + "training.local_batch_size = 4")
+    assert (ours.training.steps, theirs.training.steps) == (10, 10000)
+    assert ours.model.shape() == theirs.model.shape() and theirs.model.shape().family == "qwen3"
 
 
 def test_no_other_spelling_hides_a_key_of_ours():

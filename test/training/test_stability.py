@@ -27,7 +27,7 @@ def test_a_spike_is_skipped_on_all_ranks_and_after_a_resume_alike(ranks, tmp_pat
     keys = {"training__spike_factor": 5.0, "checkpoint__keep_latest_k": 0}
     whole = small(tmp_path / "whole", checkpoint__interval=1, **keys)
     _, log = logged(lambda: train(whole, model=with_a_spike))
-    assert log.count("skipped") == 1 and "step 6: skipped, as its gradient norm" in log
+    assert log.count(": skipped") == 1 and "step 6: skipped, as its gradient norm" in log
     assert [row["skipped_steps"] for row in rows(whole.dump_folder)] == [step == 6 for step in range(1, 11)]
     states = [saved_state(tmp_path / f"whole/checkpoint/step-{step}") for step in (5, 6, 7)]
     torch.testing.assert_close(states[0], states[1], rtol=0, atol=0)

@@ -10,7 +10,11 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+<<<<<<< ours
 from torchtrain.config.data import Stage
+=======
+from torchtrain.config.families import FAMILIES
+>>>>>>> theirs
 from torchtrain.config.flags import is_extra, parse_flags
 from torchtrain.config.foreign import RENAMED, SPELLINGS, Given, respell, torchtitan
 from torchtrain.config.keys import SECTIONS
@@ -54,7 +58,7 @@ def load_config(
     if is_torchtitan and "validation.dataset" in file and "validation.enable" not in file:
         layers[-2][1]["validation.enable"] = False
     defaults = torchtitan.defaults(file | flags) if is_torchtitan else {}
-    settings = _merge([(_DEFAULT, defaults), *layers], file)
+    settings = _merge([(_DEFAULT, defaults), *layers], file, is_torchtitan)
     _choose_among_alternatives(settings, [_DEFAULT, *(place for place, _ in layers)])
 
     tables: dict[str, Any] = {"extra": extra}
@@ -110,7 +114,7 @@ def _choose_among_alternatives(settings: dict[str, _Setting], places: list[str])
                     raise UserError(f"{other} and {settings[given[-1]].line} stand in each other's place. Keep one.")
 
 
-def _merge(layers: list[Layer], file: Mapping[str, Any]) -> dict[str, _Setting]:
+def _merge(layers: list[Layer], file: Mapping[str, Any], is_torchtitan: bool) -> dict[str, _Setting]:
     """By our keys; a later layer beats an earlier one. All that cannot be translated goes into one error."""
     given = {RENAMED.get(key, key): value for _, values in layers for key, value in values.items()}
     last_place = {RENAMED.get(key, key): place for place, values in layers for key in values}
@@ -119,7 +123,8 @@ def _merge(layers: list[Layer], file: Mapping[str, Any]) -> dict[str, _Setting]:
     for place, values in layers:
         current = {key: value for key, value in values.items() if last_place[RENAMED.get(key, key)] == place}
         settings |= _respell_all(current, place, given, problems)
-    if "model.name" in settings and settings["model.name"].value != "llama":
+    name = str(settings["model.name"].value) if "model.name" in settings else "llama"
+    if name not in FAMILIES or (is_torchtitan and name in torchtitan.FAMILIES):
         settings = _respell_flavor(settings, file, problems)
     if problems:
         raise UserError("\n".join(problems))
@@ -130,7 +135,7 @@ def _respell_flavor(settings: dict[str, _Setting], file: Mapping[str, Any], prob
     name = settings.pop("model.name")
     flavor = settings.pop("model.flavor", replace(name, value="debugmodel"))
     if str(name.value) not in torchtitan.FAMILIES:
-        problems.append(f'{name}: torchtrain has only Llama. Use "llama", or torchtitan\'s "llama3" or "llama2".')
+        problems.append(f"{name}: should be one of {', '.join(FAMILIES)}, or torchtitan's llama3 or llama2.")
     elif str(flavor.value) not in (flavors := torchtitan.FAMILIES[name.value]):
         problems.append(f"{flavor}: with {name.line} it should be one of {', '.join(flavors)}.")
     else:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -86,11 +87,15 @@ def start_run(
     """Nothing here changes what an earlier run has left."""
     config = config.model_copy(deep=True)
     store = Store(config.dump_folder / Path(config.checkpoint.folder).expanduser())
+    if name := config.checkpoint.branch_from:
+        trunk = Path(os.path.abspath(os.path.expanduser(name)))  # no look-up yet, which NFS would remember
+        if trunk == Path(os.path.abspath(config.dump_folder)) or trunk.is_relative_to(os.path.abspath(store.folder)):
+            raise UserError(f'checkpoint.branch_from = "{name}" is this run. Give the branch its own job.dump_folder.')
     with ExitStack() as stack:
         dims, device, peers = join_ranks(config, stack)
         found = _claim_folders(config, store, peers, stack)
         if branch := bool(config.checkpoint.branch_from and not found):
-            found = _branch_point(config, store, peers)
+            found = _branch_point(config, peers)
         if found and found.manifest.config.job.config_version < config.job.config_version:
             config.job.config_version = found.manifest.config.job.config_version  # newer defaults do not apply to it
         source = None
@@ -157,7 +162,7 @@ def _claim_folders(config: JobConfig, store: Store, peers: Peers, stack: ExitSta
     return find_checkpoint(store, config, peers)
 
 
-def _branch_point(config: JobConfig, store: Store, peers: Peers) -> Found:
+def _branch_point(config: JobConfig, peers: Peers) -> Found:
     """The other run's checkpoint, as the start of a run with a name and metrics of its own."""
     name, path = config.checkpoint.branch_from or "", None
     with peers.together(f"find {name}"):
@@ -165,8 +170,6 @@ def _branch_point(config: JobConfig, store: Store, peers: Peers) -> Found:
             raise UserError(f'checkpoint.branch_from = "{name}" has no checkpoint. Name a dump folder or a checkpoint.')
     path = peers.from_first(path)
     assert path is not None
-    if path.resolve().is_relative_to(store.folder.resolve()):
-        raise UserError(f'checkpoint.branch_from = "{name}" is this run. Give the branch its own job.dump_folder.')
     manifest = verified(path, peers)
     progress = replace(manifest.progress, run_name=_new_run_name(peers), unwritten_row=None, last_row={}, peaks={})
     return Found(path, replace(manifest, progress=progress))

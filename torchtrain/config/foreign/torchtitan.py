@@ -52,6 +52,11 @@ FAMILIES: dict[str, dict[str, dict[str, Any]]] = {
         "26B": {"flavor": "13B", "n_layers": 80},
         **{name: {"flavor": name} for name in ("7B", "13B", "70B")},
     },
+    "qwen3": {
+        name.removeprefix("qwen3-"): {"flavor": name, "vocab_size": shape.vocab_size}
+        for name, shape in FLAVORS.items()
+        if shape.family == "qwen3"
+    },
 }
 
 _SHARED = {
@@ -73,9 +78,9 @@ _UNSET_BY_MINUS_1 = ("training.global_batch_size", "checkpoint.load_step", "vali
 
 def is_torchtitan(file: Mapping[str, Any]) -> bool:
     """Never true of a file in our own or March 2024's keys, so that none of those changes its meaning."""
-    if "model.name" in file:
-        return str(file["model.name"]) in FAMILIES
-    return bool(_ONLY_THEIRS & set(file)) and not (KEYS.keys() - _SHARED) & set(file)
+    if (name := str(file.get("model.name", "qwen3"))) != "qwen3":  # which both have, so it tells nothing
+        return name in FAMILIES
+    return bool(_ONLY_THEIRS & set(file)) and not (KEYS.keys() - _SHARED - {"model.name"}) & set(file)
 
 
 def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,9 +91,7 @@ def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 def note_on_defaults(taken: Mapping[str, Any]) -> str:
     """Names those of the defaults that were `taken` which differ from ours."""
     differing = [f"{key} = {json.dumps(x)}" for key, x in taken.items() if key in KEYS and x != KEYS[key].default]
-    return (
-        f"this config counts as torchtitan's, and takes these defaults: {', '.join(differing) or 'none'}"
-    )
+    return f"this config counts as torchtitan's, and takes these defaults: {', '.join(differing) or 'none'}"
 
 
 def flavor_keys(name: str, flavor: str, file: Mapping[str, Any], *, has_weights: bool) -> dict[str, Any]:
