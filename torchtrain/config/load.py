@@ -10,11 +10,8 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-<<<<<<< ours
 from torchtrain.config.data import Stage
-=======
 from torchtrain.config.families import FAMILIES
->>>>>>> theirs
 from torchtrain.config.flags import is_extra, parse_flags
 from torchtrain.config.foreign import RENAMED, SPELLINGS, Given, respell, torchtitan
 from torchtrain.config.keys import SECTIONS
