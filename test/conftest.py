@@ -1,18 +1,32 @@
 import logging
 import os
+import re
 import signal
+from contextlib import suppress
 
 import pytest
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+    settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A GPU machine may be offline, so `-m gpu` skips the files whose packages it lacks. Other runs fail on them."""
+    report = yield
+    missing = report.failed and re.search(r"No module named '(?!torch|support)(\w+)", str(report.longrepr))
+    if missing and collector.config.getoption("markexpr").startswith("gpu"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
+    return report
 
 
 def pytest_collection_modifyitems(config, items):
@@ -36,15 +50,15 @@ def _only_warnings():
 
 @pytest.fixture(scope="module")  # no longer, since each run leaves process groups, whose threads never rest
 def ranks(tmp_path_factory):
-    """`ranks(4)(function, *args)` runs a function on four real ranks: over gloo, or over NCCL given "cuda"."""
+    """`ranks(4)(function, *args)` runs a function on four real ranks: over gloo, or on the GPUs given "cuda"."""
     import torch
     from support.ranks import Pool
 
     pools = {}
 
     def pool(size, device="cpu"):
-        if device == "cuda" and torch.cuda.device_count() < size:
-            pytest.skip(f"needs {size} GPUs")
+        if device == "cuda" and not torch.cuda.device_count():
+            pytest.skip("needs a GPU")
         if (size, device) not in pools:
             pools[size, device] = Pool(size, device, tmp_path_factory.mktemp("ranks"))
         return pools[size, device]

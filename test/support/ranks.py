@@ -1,15 +1,19 @@
 """Runs functions on real ranks. A pool of ranks is started once for each size, and takes many calls."""
 
 import faulthandler
+import functools
 import multiprocessing
 import os
 import pickle
+import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+
+from torchtrain.commands.check.rank_process import sharing_variables
 
 TIMEOUT = 300
 
@@ -19,10 +23,12 @@ _context.set_forkserver_preload(["torchtrain.training.loop", "torch._dynamo", "t
 
 
 class Pool:
-    """`pool(function, *args)` gives each rank's result, in rank order."""
+    """`pool(function, *args)` gives each rank's result, in rank order. Ranks beyond the GPUs share them."""
 
-    def __init__(self, size, device, folder):
-        self.size, self.device, self.folder = size, device, folder
+    def __init__(self, size, device, folder, backend=None, timeout=None):
+        self.size, self.device, self.folder, self.timeout = size, device, folder, timeout or TIMEOUT
+        self.gpus = torch.cuda.device_count() if device == "cuda" else size
+        self.backend = backend or ("gloo" if device == "cpu" else "nccl" if size <= self.gpus else _backend_to_share())
         self.processes, self.pipes, self.starts = [], [], 0
 
     def __call__(self, function, *args, **kwargs):
@@ -33,8 +39,8 @@ class Pool:
         results = {}
         try:
             while len(results) < self.size:
-                ready = wait([pipe for pipe in self.pipes if pipe not in results], TIMEOUT)
-                assert ready, f"the ranks gave no answer in {TIMEOUT} s"
+                ready = wait([pipe for pipe in self.pipes if pipe not in results], self.timeout)
+                assert ready, f"the ranks gave no answer in {self.timeout} s"
                 for pipe in ready:
                     ok, results[pipe] = pickle.loads(pipe.recv_bytes())
                     assert ok, f"rank {self.pipes.index(pipe)} failed:\n{results[pipe]}"
@@ -48,7 +54,10 @@ class Pool:
         store = f"file://{self.folder}/store-{self.starts}"
         for rank in range(self.size):
             ours, theirs = _context.Pipe()
-            arguments = (rank, self.size, self.device, store, dict(os.environ), theirs)
+            place = {"RANK": rank, "WORLD_SIZE": self.size, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": self.size}
+            place |= sharing_variables(rank, self.gpus) if self.size > self.gpus else {}
+            environment = os.environ | {key: str(value) for key, value in place.items()}
+            arguments = (rank, self.size, self.device, self.backend, store, environment, theirs)
             self.processes.append(_context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             theirs.close()
@@ -61,14 +70,30 @@ class Pool:
         self.processes, self.pipes = [], []
 
 
-def _serve(rank, size, device, store, environment, pipe):
+@functools.cache
+def _backend_to_share():
+    """NVIDIA does not support several NCCL ranks on a GPU, so one all-reduce tries it."""
+    with tempfile.TemporaryDirectory() as folder:
+        pool = Pool(torch.cuda.device_count() + 1, "cuda", folder, "nccl", timeout=60)
+        try:
+            works = pool(_count_ranks) == [pool.size] * pool.size
+        except (AssertionError, EOFError, OSError):
+            works = False
+        pool.close()
+    return "nccl" if works else "cpu:gloo,cuda:gloo"
+
+
+def _count_ranks():
+    dist.all_reduce(one := torch.ones(1, device="cuda"))
+    return one.item()
+
+
+def _serve(rank, size, device, backend, store, environment, pipe):
     faulthandler.enable()
     os.environ.update(environment)
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     if device == "cuda":
-        torch.cuda.set_device(rank)
-    backend = "nccl" if device == "cuda" else "gloo"
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(backend, store, timedelta(seconds=TIMEOUT), size, rank)
     while True:
         try:

@@ -2,7 +2,7 @@
 
 import resource
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
@@ -10,21 +10,32 @@ if TYPE_CHECKING:
     import torch
 
 GIB = 2**30
-# By the words of a device's name: dense 16-bit TFLOP/s, and for each size in GB the whole GiB that a program can have.
-# The first entry whose words all occur counts.
-_GPUS: dict[str, tuple[int | None, dict[int, int]]] = {
-    "A100": (312, {40: 39, 80: 79}),
-    "H100 NVL": (835, {}),
-    "H100 PCIe": (756, {}),
-    "H100": (989, {80: 79}),
-    "H200 NVL": (None, {}),
-    "H200": (989, {141: 139}),
-    "B200": (2250, {180: 178}),
-    "L4": (121, {24: 22}),
-    "L40S": (362, {48: 44}),
-    "MI300X": (1307, {192: 191}),
+
+
+class Gpu(NamedTuple):
+    """Nominal figures. Bandwidths are one GPU's, in GB/s each way."""
+
+    tflops: int | None  # dense, in 16 bits
+    sizes: dict[int, int]  # for each size in GB, the whole GiB that a program can have
+    link: float = 0  # to the others in its node
+    network: float = 0  # to other nodes, as such nodes are usually built
+
+
+# By the words of a device's name. The first entry whose words all occur counts.
+_GPUS = {
+    "A100": Gpu(312, {40: 39, 80: 79}, 300, 25),
+    "H100 NVL": Gpu(835, {}),
+    "H100 PCIe": Gpu(756, {}),
+    "H100": Gpu(989, {80: 79}, 450, 50),
+    "H200 NVL": Gpu(None, {}),
+    "H200": Gpu(989, {141: 139}, 450, 50),
+    "B200": Gpu(2250, {180: 178}, 900, 50),
+    "L4": Gpu(121, {24: 22}, 32, 1.5),
+    "L40S": Gpu(362, {48: 44}, 32, 6),
+    "MI300X": Gpu(1307, {192: 191}, 448, 50),
 }
-GPU_GIB = {f"{name.lower()}-{gb}gb": gib for name, (_, sizes) in _GPUS.items() for gb, gib in sizes.items()}
+GPU_TYPES = {f"{name.lower()}-{gb}gb": (gpu, gib) for name, gpu in _GPUS.items() for gb, gib in gpu.sizes.items()}
+GPU_GIB = {name: gib for name, (_, gib) in GPU_TYPES.items()}
 
 
 def peak_flops(device_name: str, dtype: "torch.dtype") -> float | None:
@@ -32,7 +43,7 @@ def peak_flops(device_name: str, dtype: "torch.dtype") -> float | None:
     words = set(device_name.replace("-", " ").split())
     if dtype.itemsize > 2 or "MIG" in words:
         return None
-    tflops = next((peak for name, (peak, _) in _GPUS.items() if words >= set(name.split())), None)
+    tflops = next((gpu.tflops for name, gpu in _GPUS.items() if words >= set(name.split())), None)
     return tflops and tflops * 1e12
 
 

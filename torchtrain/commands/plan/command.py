@@ -26,7 +26,7 @@ _SIMULATED_MICRO_BATCHES = 2
 
 
 def plan(config: JobConfig, cluster: Cluster, *, simulated_rank: int | None = None, as_json: bool = False) -> None:
-    job = Job.of(config, model_shape(config), cluster.gpus)
+    job = job_of(config, cluster.gpus)
     own = _layout(job) if config.parallelism.data_parallel_degree in (-1, job.dp) else None
     if simulated_rank is not None:
         _check_simulation(config, job, simulated_rank, cluster.gpus)
@@ -57,6 +57,10 @@ def plan(config: JobConfig, cluster: Cluster, *, simulated_rank: int | None = No
             print(f"\n{report.simulation(row)}")
     if as_json:
         print(json.dumps(rows, indent=2))
+
+
+def job_of(config: JobConfig, n_ranks: int, device: str = "cuda") -> Job:
+    return Job.of(config, model_shape(config), n_ranks, device)
 
 
 def model_shape(config: JobConfig) -> LlamaConfig:

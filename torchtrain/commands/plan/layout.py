@@ -77,5 +77,14 @@ class Job:
         """Of each micro-batch, on every rank: one that is short of rows pads."""
         return share(share(self.batch_size, self.dp), self.n_micro_batches)
 
+    def as_config(self) -> JobConfig:
+        config = self.config.model_copy(deep=True)
+        training, degrees = config.training, config.parallelism
+        training.precision, training.activation_checkpoint = self.precision, self.activation_checkpoint
+        training.global_batch_size, training.micro_batch_size = self.batch_size, self.rows
+        degrees.data_parallel_degree, degrees.data_parallel_replicate_degree = -1, self.replicas
+        degrees.tensor_parallel_degree = self.tp
+        return config
+
     def with_batch(self, n_micro_batches: int, rows: int) -> Self:
         return replace(self, batch_size=n_micro_batches * rows * self.dp, micro_batch_size=rows)

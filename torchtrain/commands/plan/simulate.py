@@ -32,10 +32,8 @@ def simulate(job: Job, rank: int) -> Measurement:
 
 
 def meta_model(job: Job, mesh: DeviceMesh) -> Llama:
-    config = job.config.model_copy(deep=True)
-    config.training.compile, config.training.precision = False, job.precision
-    config.training.activation_checkpoint = job.activation_checkpoint
-    config.parallelism.data_parallel_replicate_degree = job.replicas
+    config = job.as_config()
+    config.training.compile = False
     return build_model(job.shape, config, mesh, torch.device("meta"))
 
 
@@ -67,8 +65,8 @@ def loss_chunk(n_tokens: int) -> Iterator[None]:
 
 
 def optimizer_of(model: Llama, job: Job) -> Optimizer:
-    max_norm = job.config.training.max_norm
-    return Optimizer(model, job.config.optimizer, max_norm=max_norm, scale_loss=job.precision == "float16")
+    max_norm, dtype = job.config.training.max_norm, getattr(torch, job.precision)
+    return Optimizer(model, job.config.optimizer, max_norm=max_norm, scale_loss=dtype == torch.float16, dtype=dtype)
 
 
 def fake_batch(job: Job, rows: int) -> Batch:

@@ -19,6 +19,9 @@ from torchtrain.config.schema import ActivationCheckpoint
 from torchtrain.parallelisms.reductions import local
 from torchtrain.training.batch import call_model
 
+# By unit: each parameter's shape on a tp rank, and the bytes per number of its weight, gradient and state.
+Parameters = dict[str, list[tuple[torch.Size, np.ndarray]]]
+
 
 class Stage(NamedTuple):
     """One FSDP unit's forward or backward. The unit "" is the rest of the model.
@@ -35,8 +38,7 @@ class Stage(NamedTuple):
 
 class Trace(NamedTuple):
     stages: list[Stage]
-    # By unit: each parameter's shape on a tp rank, and the bytes per number of its weight, gradient and state.
-    parameters: dict[str, list[tuple[torch.Size, np.ndarray]]]
+    parameters: Parameters
 
 
 class Outline(NamedTuple):
@@ -44,6 +46,7 @@ class Outline(NamedTuple):
     flops_per_token: int
     short: Job  # with as few blocks as include one of each kind
     copies: dict[str, int]  # how many of the whole model's FSDP units each unit of the short one stands for
+    saved_bytes: int  # of a checkpoint
 
 
 @cache
@@ -57,7 +60,11 @@ def outline(job: Job) -> Outline:
     short = replace(job, shape=replace(job.shape, n_layers=max(blocks) + 1))
     with fake_rank(replace(short, dp=2)) as mesh:
         units = [name for name, module in meta_model(short, mesh).named_modules() if isinstance(module, FSDPModule)]
-    return Outline(*totals, short, {u: blocks[int(u.split(".")[1])] if u.startswith("layers.") else 1 for u in units})
+    copies = {unit: blocks[int(unit.split(".")[1])] if unit.startswith("layers.") else 1 for unit in units}
+    with fake_rank(short) as mesh:
+        parameters = _parameters(meta_model(short, mesh), short, copies)
+    saved = sum(copies[unit] * shape.numel() * sizes[1:].sum() for unit in units for shape, sizes in parameters[unit])
+    return Outline(*totals, short, copies, round(saved))
 
 
 def trace(job: Job) -> Trace:
@@ -68,19 +75,24 @@ def trace(job: Job) -> Trace:
 @cache
 def _traces(job: Job, tp: int, fsdp_casts: bool) -> dict[str, Trace]:
     """All modes on one mesh, so that DTensor works out each operator's sharding only once."""
-    _, _, short, copies = outline(job)
+    short, copies = outline(job).short, outline(job).copies
     with fake_rank(replace(short, tp=tp)) as mesh:
         jobs = {mode: replace(short, activation_checkpoint=mode) for mode in get_args(ActivationCheckpoint)}
         return {mode: _record(meta_model(each, mesh), each, copies, fsdp_casts) for mode, each in jobs.items()}
 
 
-def _record(model: Any, job: Job, copies: dict[str, int], fsdp_casts: bool) -> Trace:
-    parameters: dict[str, list[tuple[torch.Size, np.ndarray]]] = {unit: [] for unit in copies}
+def _parameters(model: Any, job: Job, copies: dict[str, int]) -> Parameters:
+    parameters: Parameters = {unit: [] for unit in copies}
     state = optimizer_of(model, job).state_dict()["state"]
     for name, p in model.named_parameters():
         moments = sum(local(x).nbytes for x in state.get(name, {}).values() if x.ndim) / local(p).numel()
         unit = max((unit for unit in copies if not unit or name.startswith(f"{unit}.")), key=len)
         parameters[unit].append((local(p).shape, np.array([p.itemsize, p.itemsize * p.requires_grad, moments])))
+    return parameters
+
+
+def _record(model: Any, job: Job, copies: dict[str, int], fsdp_casts: bool) -> Trace:
+    parameters = _parameters(model, job, copies)
     if fsdp_casts:
         model.to(getattr(torch, job.precision))
     with FakeFloats():

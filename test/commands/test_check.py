@@ -1,0 +1,223 @@
+"""`torchtrain check` passes a working machine, and names the faults that are planted in its ranks."""
+
+import os
+import signal
+import time
+from functools import partial
+
+import psutil
+import pytest
+import torch
+
+from torchtrain import UserError
+from torchtrain.commands.check import health, setting
+from torchtrain.commands.check.checklist import check
+from torchtrain.commands.check.crew import Crew, Failed
+from torchtrain.models import attention, loss
+from torchtrain.optim.update import Optimizer
+from torchtrain.runtime.control import Control
+
+SMALL = ["--model.dim=32", "--model.n_heads=2", "--model.hidden_dim=48", "--model.vocab_size=300"]
+
+
+@pytest.fixture
+def checked(tmp_path, monkeypatch):
+    """The results by name. `plant` runs in each rank before its work."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLIBC_TUNABLES", "")  # or check would leave its own in this process
+    unplanted = Crew.run
+
+    def call(*only, plant=None, flags=(), n_processes=2, device="cpu", **options):
+        def planted(crew, function, *args, **kwargs):
+            return unplanted(crew, partial(after_planting, plant, function), *args, **kwargs)
+
+        monkeypatch.setattr(Crew, "run", planted if plant else unplanted)
+        results = check([f"--job.device={device}", *flags], only=only, n_processes=n_processes, **options)
+        assert not list(tmp_path.iterdir())
+        return {result["name"]: f"{result['status']}: {result['detail']}" for result in results}
+
+    return call
+
+
+def after_planting(plant, function, *args):
+    plant(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    return function(*args)
+
+
+def wrap(owner, name, wrapper):
+    setattr(owner, name, partial(wrapper, getattr(owner, name)))
+
+
+def wrong_kernels(rank, size):
+    wrap(attention.F, "scaled_dot_product_attention", lambda real, *args, **kwargs: real(*args, **kwargs) * 1.05)
+    loss.token_losses = lambda log_sum, target_logit: log_sum - 0.9 * target_logit
+
+
+def test_a_wrong_kernel_is_named(checked):
+    parts = ("causal attention", "50,257")
+    assert [result[:4] for result in checked(*parts).values()] == ["pass", "pass"]
+    results = checked(*parts, plant=wrong_kernels)
+    assert results["kernels: causal attention"].startswith("fail: differs from float32 in the output by 0.05")
+    assert results["kernels: loss at 50,257 rows"].startswith("fail: differs from float32 in the input's gradient")
+
+
+def only_math_attention(rank, size):
+    torch.backends.cuda.enable_flash_sdp(False)
+
+
+def test_the_attention_kernel_that_runs_is_named(checked):
+    assert "flash_attention_for_cpu" in checked("attention kernel")["setting: attention kernel"]
+    result = checked("attention kernel", plant=only_math_attention)["setting: attention kernel"]
+    assert result.startswith("fail: causal: the math kernel")
+
+
+def slow_second_rank(rank, size):
+    if rank == 1:
+        wrap(torch, "mm", lambda real, *args, **kwargs: (time.sleep(0.02), real(*args, **kwargs))[1])
+
+
+@pytest.mark.slow
+def test_a_slow_rank_is_named_but_not_ranks_that_only_wait_for_a_core(checked):
+    crowded = min(3 * os.cpu_count(), 12)
+    assert checked("matrix speed", n_processes=crowded)["health: matrix speed"].startswith("pass")
+    assert checked("matrix speed", plant=slow_second_rank)["health: matrix speed"].startswith("fail: slow: rank 1 on")
+
+
+def one_wrong_entry(rank, size):
+    if rank == 0:
+        wrap(
+            torch,
+            "mm",
+            lambda real, a, b: real(a, b).index_put_((torch.tensor(3), torch.tensor(5)), a.new_ones(()) * 99),
+        )
+
+
+def other_rounding(rank, size):
+    if rank == 0:
+        wrap(torch, "mm", lambda real, a, b: real(a.double(), b.double()).to(a.dtype))
+
+
+@pytest.mark.parametrize(("plant", "n_ranks"), [(one_wrong_entry, 2), (other_rounding, 3)])
+def test_a_rank_that_computes_differently_is_named(checked, plant, n_ranks):
+    result = checked("arithmetic", plant=plant, n_processes=n_ranks)["health: arithmetic"]
+    assert result.startswith("fail: rank 0 on") and "computes differently" in result
+
+
+def hangs_before_the_all_reduce(rank, size):
+    def stalled(real, tensor, *args, **kwargs):
+        if rank == 1 and not args:
+            time.sleep(3600)
+        return real(tensor, *args, **kwargs)
+
+    wrap(torch.distributed, "all_reduce", stalled)
+
+
+@pytest.mark.slow
+def test_a_hang_is_named_and_loses_only_its_part(checked, capsys):
+    before = set(psutil.Process().children(recursive=True))
+    options = {"plant": hangs_before_the_all_reduce, "flags": ["--job.timeout_seconds=8"], "n_processes": 3}
+    results = checked("ranks connect", "arithmetic", **options)
+    first = results["setting: ranks connect"].split(";")[0]
+    assert first.startswith("fail: timed out") and "rank 1 on" in first and "in stalled (test_check.py" in first
+    assert results["health: arithmetic"].startswith("pass")
+    assert capsys.readouterr().out.endswith("1 passed, 0 skipped, 1 failed\n  setting: ranks connect\n")
+    left = set(psutil.Process().children(recursive=True)) - before
+    assert not [process for process in left if process.ppid() != os.getpid()]  # the fork server stays
+
+
+def dies(rank, size):
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_rank_that_dies_is_named_and_the_others_do_not_wait(checked):
+    result = checked("ranks connect", plant=dies)["setting: ranks connect"]
+    assert result.startswith("fail: rank 1 on") and "killed by signal 9" in result
+
+
+def reads_back(rank, size):
+    step = Optimizer.step
+    Optimizer.step = lambda self, lr: torch.tensor(step(self, lr).item())
+
+
+@pytest.mark.slow
+def test_a_host_sync_is_named(checked):
+    assert checked("host sync", plant=reads_back)["kernels: no host sync"].endswith("in _local_scalar_dense")
+
+
+def gradient_too_large_on_a_mesh(rank, size):
+    if size > 1:
+        wrap(torch.autograd, "backward", lambda real, x, *args, **kwargs: real(x * 1.01, *args, **kwargs))
+
+
+def deaf(rank, size):
+    Control._note = lambda *_: None
+
+
+@pytest.mark.slow
+def test_a_broken_promise_is_named(checked):
+    result = checked("promise: replicas", plant=gradient_too_large_on_a_mesh)["promise: replicas"]
+    assert result.startswith("fail: grad_norm is") and "at step 1," in result
+    result = checked("signal", plant=deaf, n_processes=1)["promise: background save and signal"]
+    assert result.startswith("fail: the run went on to its end")
+
+
+def test_a_slow_node_is_named_by_its_own_links(tmp_path):
+    crew = Crew("cpu", 6, tmp_path)
+    crew.hosts = dict(enumerate("aabbcc"))
+    speeds = {"all-reduce over dp 3": [1e9] * 6, "best link to a dp neighbour": [9e9, 8e9, 1e9, 1e9, 9e9, 7e9]}
+    with pytest.raises(Failed, match=r"slow: node b \(ranks 2-3\), with 1 GB/s"):
+        health.judge_links(speeds, crew, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        (
+            "0::/job/step",
+            {"job/memory.max": "1000", "job/memory.stat": "anon 300\nfile 600", "job/step/memory.max": "max"},
+        ),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": "1000", "memory/job/memory.stat": "total_rss 300"}),
+    ],
+)
+def test_free_memory_is_within_the_jobs_control_group(tmp_path, line, files):
+    for name, text in (
+        {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": line}
+    ).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert setting._free_memory(tmp_path) == 700
+
+
+@pytest.mark.slow
+def test_a_save_that_the_host_and_disk_cannot_hold_fails(checked):
+    results = checked(
+        "host memory", "disk space", flags=["--model.dim=65536", "--model.n_layers=200", "--model.hidden_dim=500000"]
+    )
+    assert results["setting: host memory"].startswith("fail") and "--mem=0" in results["setting: host memory"]
+    assert results["setting: disk space"].startswith("fail") and "4 x " in results["setting: disk space"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpus", "expected"), [(None, "dp 2 x tp 1, 2 of its 32"), (64, "as rank 0 of 64")])
+def test_a_config_takes_real_steps_with_none_of_its_data(checked, gpus, expected):
+    flags = [*SMALL, "--data.dataset=absent.txt", "--training.global_batch_size=64", "--training.micro_batch_size=1"]
+    result = checked("real steps", flags=flags, gpus=gpus)["config: real steps"]
+    assert result.startswith("pass") and all(words in result for words in (expected, "tokens/s", "MFU", "plan has"))
+
+
+@pytest.mark.parametrize(("options", "message"), [({"gpus": 8}, "Name one"), ({"only": ["speeed"]}, "matrix speed;")])
+def test_bad_options_are_refused(options, message, monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "")
+    with pytest.raises(UserError, match=message):
+        check(["--job.device=cpu"], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_every_part_passes_on_this_gpu(checked):
+    """With NCCL started as the trainer starts it, bfloat16 through Inductor, FSDP, tp and the background save."""
+    results = checked(device="cuda", n_processes=4)
+    assert not {name: result for name, result in results.items() if result.startswith("fail")}
+    assert all(result.startswith("pass") for name, result in results.items() if name.startswith(("promise", "kernels")))

@@ -1,0 +1,1 @@
+"""`torchtrain check`: whether this machine, or this allocation, trains correctly and at an even speed."""

@@ -1,0 +1,111 @@
+"""The parts of the check in order, each under its time limit and printed as it ends."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from torchtrain.commands.check import health, kernels, promise, setting
+from torchtrain.commands.check.crew import Crew, Skipped
+from torchtrain.commands.check.real_steps import real_steps
+from torchtrain.commands.check.subject import Subject, scratch_folder
+from torchtrain.config import load_config
+from torchtrain.config.flags import parse_flags
+from torchtrain.errors import TorchtrainError, UserError
+from torchtrain.runtime.malloc import malloc_variables
+
+_SECONDS_A_RANK = 0.5  # on top of each limit, since a large job takes minutes to connect
+
+
+class Part(NamedTuple):
+    name: str
+    run: Callable[[Subject], str]  # returns what it has found, or raises Failed or Skipped
+    seconds: float = 120
+
+
+def parts(crew: Crew) -> list[Part]:
+    compiled = [Part("promise: compiled in 16 bits", promise.same_compiled, 300)] * (crew.device == "cuda")
+    return [
+        Part("setting: versions", setting.versions),
+        Part("setting: ranks connect", setting.ranks_connect),
+        Part("setting: attention kernel", kernels.attention_kernel),
+        Part("setting: host memory", setting.host_memory),
+        Part("setting: disk space", setting.disk_space),
+        Part("setting: shared folder", setting.shared_folder, 240),
+        Part("health: matrix speed", health.matrix_speed),
+        Part("health: arithmetic", health.same_arithmetic),
+        Part("health: bandwidth", health.bandwidth),
+        *(Part(f"kernels: loss at {n:,} rows", partial(kernels.fused_loss, n), 180) for n in (128256, 50257)),
+        Part("kernels: causal attention", partial(kernels.attends, False)),
+        Part("kernels: attention within documents", partial(kernels.attends, True)),
+        Part("kernels: compiled block", kernels.compiled_block, 400),
+        Part("kernels: no host sync", kernels.no_host_sync),
+        Part("promise: one process", promise.one_process),
+        *(Part(f"promise: {kind}", partial(promise.same_on_mesh, kind)) for kind in promise.meshes(crew.size)),
+        *(Part(f"promise: {name}", partial(promise.same_with_feature, name)) for name in promise.FEATURES),
+        *compiled,
+        Part("promise: background save and signal", promise.stop_by_signal),
+        Part("promise: resume on another mesh", promise.resume, 180),
+        Part("config: real steps", real_steps, 900),
+    ]
+
+
+def check(
+    arguments: Sequence[str] = (),
+    *,
+    n_processes: int | None = None,
+    gpus: int | None = None,
+    only: Sequence[str] = (),
+    as_json: bool = False,
+) -> list[dict[str, str]]:
+    """`arguments` are a CONFIG and its flags. Returns each part's name, status and detail, on every rank."""
+    config, (path, flags) = load_config(list(arguments)), parse_flags(arguments)
+    has_config = path is not None or any(not key.startswith("job.") for key in flags)
+    if gpus and not has_config:
+        raise UserError("--gpus is the size of the job that a CONFIG describes. Name one, or use --nproc.")
+    os.environ.update(malloc_variables())
+    with tempfile.TemporaryDirectory(prefix="torchtrain-check-") as logs:
+        crew = Crew(config.job.device, n_processes, Path(logs))
+        chosen, results = _choose(parts(crew), only, crew), []
+        with scratch_folder(config, crew) as scratch:
+            subject = Subject(crew, scratch, config, has_config, gpus)
+            for part in chosen:
+                started, limit = time.monotonic(), part.seconds + _SECONDS_A_RANK * crew.size
+                crew.deadline = started + (config.job.timeout_seconds if "job.timeout_seconds" in flags else limit)
+                results.append(result := _outcome(part, subject))
+                line = f"{result['status']}  {part.name}: {result['detail']} ({time.monotonic() - started:.0f} s)"
+                if crew.own.rank == 0:
+                    print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+        if crew.own.rank == 0:
+            print(json.dumps(results, indent=2) if as_json else _summary(results), flush=True)
+        crew.leave()
+    return results
+
+
+def _choose(everything: list[Part], only: Sequence[str], crew: Crew) -> list[Part]:
+    for text in only:
+        if not any(text in part.name for part in everything):
+            raise UserError(f"--only {text} is in no part's name. They are: {'; '.join(p.name for p in everything)}.")
+    if only and crew.size > crew.n_devices:
+        only = [*only, "ranks connect"]  # which finds out how they can share a GPU
+    return [part for part in everything if not only or any(text in part.name for text in only)]
+
+
+def _outcome(part: Part, subject: Subject) -> dict[str, str]:
+    try:
+        status, detail = "pass", part.run(subject)
+    except Skipped as reason:
+        status, detail = "skip", str(reason)
+    except TorchtrainError as error:
+        status, detail = "fail", str(error)
+    return {"name": part.name, "status": status, "detail": detail}
+
+
+def _summary(results: list[dict[str, str]]) -> str:
+    passed, failed, skipped = ([r["name"] for r in results if r["status"] == each] for each in ("pass", "fail", "skip"))
+    return f"\n{len(passed)} passed, {len(skipped)} skipped, {len(failed)} failed" + "".join(f"\n  {x}" for x in failed)

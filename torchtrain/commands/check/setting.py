@@ -1,0 +1,142 @@
+"""What the ranks run on: their software, and room in memory and on the disk for a checkpoint."""
+
+import platform
+import re
+import shutil
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from torchtrain.checkpoint.claim import check_shared, claim_folder
+from torchtrain.commands.check.crew import Failed, Skipped, grouped
+from torchtrain.commands.check.subject import Subject, joined, own_device
+from torchtrain.commands.plan.command import job_of
+from torchtrain.commands.plan.totals import checkpoints_on_disk, saved_bytes, staged_bytes
+from torchtrain.config import JobConfig
+from torchtrain.metrics.hardware import GIB
+
+
+def versions(subject: Subject) -> str:
+    crew = subject.crew
+    *odd, (usual, most) = grouped(dict(enumerate(crew.run(_versions, crew.device, size=crew.n_devices))))
+    if odd:
+        raise Failed(f"{crew.name(odd[0][1])} has {odd[0][0]}, but {crew.name(most)} has {usual}")
+    return f"{usual}; {crew.size} rank(s) on {len(set(crew.hosts.values()))} node(s)"
+
+
+def _versions(kind: str) -> str:
+    device = own_device(kind)
+    software = f"Python {platform.python_version()}, torch {torch.__version__}"
+    if kind == "cpu":
+        return f"{software}, on the CPU ({platform.machine()})"
+    driver = "unknown"
+    with suppress(OSError, IndexError):
+        driver = re.findall(r"\d+\.\d+[.\d]*", Path("/proc/driver/nvidia/version").read_text())[0]
+    nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    cuda = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}, driver {driver}"
+    return f"{software}, {cuda}, {torch.cuda.get_device_name(device)}"
+
+
+def ranks_connect(subject: Subject) -> str:
+    crew = subject.crew
+    if crew.size == crew.n_devices:
+        return f"{crew.size} rank(s), over {crew.run(_all_reduce, crew.device)[0]}"
+    sharing, deadline = f"{crew.size} ranks share {crew.n_devices} GPU(s)", crew.deadline
+    try:  # NVIDIA does not support this, so it gets part of the time
+        crew.deadline -= 0.6 * crew.seconds_left
+        return f"{sharing}, over {crew.run(_all_reduce, crew.device)[0]}"
+    except Failed as failure:
+        crew.deadline, crew.gloo_on_gpu = deadline, True
+        crew.run(_all_reduce, crew.device)
+        return f"{sharing}, over gloo. NCCL would not share: {failure}"
+
+
+def _all_reduce(kind: str) -> str:
+    with joined(kind) as (device, peers):
+        total = torch.tensor([peers.rank + 1], device=device)
+        torch.distributed.all_reduce(total)
+        if total.item() != (expected := peers.size * (peers.size + 1) // 2):
+            raise Failed(f"an all-reduce gave {total.item()}, not {expected}")
+        return torch.distributed.get_backend()
+
+
+def shared_folder(subject: Subject) -> str:
+    subject.known["shared"] = False
+    subject.crew.run(_share, subject.crew.device, subject.scratch / "shared", size=subject.crew.n_devices)
+    subject.known["shared"] = True
+    return f"rank 0 can lock a folder in {subject.scratch.parent}, and all ranks see what it writes there"
+
+
+def _share(kind: str, folder: Path) -> None:
+    with joined(kind) as (_, peers), claim_folder(folder, peers):
+        check_shared(folder, peers)
+
+
+def host_memory(subject: Subject) -> str:
+    crew, (_, staged) = subject.crew, _needs(subject)
+    free = crew.run(_free_memory, size=crew.n_devices)
+    on_node = Counter(crew.hosts[rank] for rank in range(crew.n_devices))
+    need = [staged * on_node[crew.hosts[rank]] for rank in range(crew.n_devices)]
+    tightest = min(range(crew.n_devices), key=lambda rank: free[rank] - need[rank])
+    text = f"{_gib(free[tightest])} free; a save of {_job_name(subject)} takes {_gib(need[tightest])} on a node"
+    if free[tightest] < need[tightest]:
+        raise Failed(
+            f"{crew.hosts[tightest]} has {text}. Ask for more (Slurm: --mem=0), use fewer replicas, "
+            "or set checkpoint.async_save = false"
+        )
+    return text
+
+
+def _free_memory(root: Path = Path("/")) -> int:
+    """Within the limits of this process's control groups, by which Slurm and containers give out memory."""
+    free = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+            for group in (Path(path), *Path(path).parents):
+                folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
+                with suppress(OSError, ValueError):  # no such file, or no limit
+                    statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    free.append(int((folder / limit).read_text()) - int(statistics.get(used, 0)))
+    return min(free)
+
+
+def disk_space(subject: Subject) -> str:
+    saved, _ = _needs(subject)
+    free = subject.crew.run_alone(_free_disk, subject.scratch)
+    count = checkpoints_on_disk(subject.config)
+    text = f"{_gib(free)} free in {subject.scratch.parent}; {_job_name(subject)} has up to {count} x {_gib(saved)}"
+    if free < count * saved:
+        raise Failed(f"{text} of checkpoints. Change job.dump_folder, or lower checkpoint.keep_latest_k")
+    return f"{text} of checkpoints"
+
+
+def _free_disk(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def _needs(subject: Subject) -> tuple[int, int]:
+    """The bytes of a checkpoint, and of a rank's copy in host memory."""
+    if not subject.config.checkpoint.enable:
+        raise Skipped("checkpoint.enable = false")
+    if "needs" not in subject.known:
+        n_ranks = subject.gpus or subject.crew.n_devices
+        subject.known["needs"] = subject.crew.run_alone(_checkpoint_bytes, subject.config, n_ranks)
+    return subject.known["needs"]
+
+
+def _checkpoint_bytes(config: JobConfig, n_ranks: int) -> tuple[int, int]:
+    job = job_of(config, n_ranks)
+    return saved_bytes(job), staged_bytes(job)
+
+
+def _job_name(subject: Subject) -> str:
+    return subject.config.model.init_from or subject.config.model.flavor
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:,.{1 if size >= GIB else 2}f} GiB"
