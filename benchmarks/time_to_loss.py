@@ -1,0 +1,91 @@
+"""The tokens and the time that Muon needs to reach AdamW's best held-out loss: python -m benchmarks.time_to_loss
+
+The model and the data are tiny.toml's. Losses repeat exactly, so those runs share the cores and their results are kept
+in --folder. Times come from short runs in interleaved rounds, with nothing else running.
+"""
+
+import argparse
+import multiprocessing
+from pathlib import Path
+from statistics import mean, median
+
+import numpy as np
+import torch
+
+from benchmarks.compare import install_peers
+from benchmarks.measure import measure
+from benchmarks.workloads import HERE, Job, Workload
+from torchtrain import load_config, train
+from torchtrain.commands.prepare import prepare
+from torchtrain.runtime.device import usable_cores
+
+CONFIG = HERE.parent / "train_configs/tiny.toml"
+RATES = {"AdamW": (3e-3, 5e-3, 8e-3), "Muon": (6e-3, 1e-2, 1.6e-2)}
+SEEDS = (0, 1)
+
+
+def held_out_loss(folder: Path, name: str, rate: float, steps: int, seed: int) -> float:
+    torch.set_num_threads(1)
+    keys = {"optimizer.name": name, "optimizer.lr": rate, "training.steps": steps, "training.seed": seed}
+    keys |= {"job.dump_folder": str(folder / f"{name}-{rate}-{steps}-{seed}"), "training.precision": "float32"}
+    keys |= {"validation.interval": steps, "metrics.log_freq": steps, "metrics.enable_tensorboard": False}
+    return train(load_config(CONFIG, keys)).metrics["val_loss"]
+
+
+def mean_losses(folder: Path, trials: list[tuple[str, float, int]]) -> dict[tuple[str, float, int], float]:
+    with multiprocessing.get_context("spawn").Pool(usable_cores()) as pool:
+        losses = pool.starmap(held_out_loss, [(folder, *trial, seed) for trial in trials for seed in SEEDS], 1)
+    by_trial = dict(zip(trials, np.reshape(losses, (len(trials), -1)).tolist(), strict=True))
+    for (name, rate, steps), each in by_trial.items():
+        print(f"| {name} | {rate:g} | {steps} | {mean(each):.3f} | {', '.join(f'{x:.3f}' for x in each)} |", flush=True)
+    return {trial: mean(each) for trial, each in by_trial.items()}
+
+
+def steps_to_reach(folder: Path, steps: int) -> float:
+    """Muon's steps to AdamW's best loss after `steps`, between two runs whose schedules end on either side of it."""
+    stride, first = max(1, steps // 10), round(0.7 * steps)
+    target = min(mean_losses(folder, [("AdamW", rate, steps) for rate in RATES["AdamW"]]).values())
+    tried = mean_losses(folder, [("Muon", rate, first) for rate in RATES["Muon"]])
+    _, rate, _ = best = min(tried, key=tried.get)
+    curve = {first: tried[best]}
+    while not min(curve.values()) <= target <= max(curve.values()):
+        length = min(curve) - stride if max(curve.values()) < target else max(curve) + stride
+        if not 0 < length <= 2 * steps:
+            raise SystemExit(f"Muon's losses, {curve}, do not cross {target:.3f}")
+        (curve[length],) = mean_losses(folder, [("Muon", rate, length)]).values()
+    losses, lengths = zip(*sorted((loss, length) for length, loss in curve.items()), strict=True)
+    return float(np.interp(target, losses, lengths))
+
+
+def best_speeds(peers: Path, rounds: int) -> dict[str, float]:
+    """Tokens/s of our Muon and of torchtitan's AdamW, each in its faster mode."""
+    config = load_config(CONFIG)
+    shape = config.model.model_copy(update={"vocab_size": config.tokenizer.vocab_size}).shape()
+    work = Workload(shape, config.training.global_batch_size, config.training.seq_len)
+    flags = {"torchtrain": ["--optimizer.name=Muon", f"--tokenizer.vocab_size={shape.vocab_size}"], "torchtitan": []}
+    runs = {Job(trainer, mode, work, 41, "cpu", "float32"): [] for trainer in flags for mode in (False, True)}
+    for number in range(rounds):
+        for job in list(runs)[:: -1 if number % 2 else 1]:
+            runs[job].append(measure(job, peers, flags[job.trainer]).tokens_per_s)
+    return {trainer: max(median(runs[job]) for job in runs if job.trainer == trainer) for trainer in flags}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=750, help="AdamW's steps")
+    parser.add_argument("--rounds", type=int, default=3, help="of timing; 0 leaves it out")
+    parser.add_argument("--folder", type=Path, default=Path("outputs/time_to_loss"))
+    parser.add_argument("--peers", type=Path, default=HERE / ".venv", help="folder of the peers' environment")
+    options = parser.parse_args()
+    prepare(load_config(CONFIG))
+    print("| Optimizer | Rate | Steps | Held-out loss | Each seed |\n" + "|---" * 5 + "|")
+    fewer = options.steps / (steps := steps_to_reach(options.folder, options.steps))
+    print(f"\nMuon reaches AdamW's best loss after {steps:.0f} steps: {fewer:.2f} x fewer tokens")
+    if options.rounds:
+        speeds = best_speeds(install_peers(options.peers), options.rounds)
+        sooner = fewer * speeds["torchtrain"] / speeds["torchtitan"]
+        print(f"tokens/s: {speeds}. If torchtitan's AdamW needs as many steps as ours, that is {sooner:.2f} x sooner")
+
+
+if __name__ == "__main__":
+    main()
