@@ -65,6 +65,16 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true", help="print the rows as a JSON list")
     plan.add_argument("--simulate", action="store_true", help="also measure the config's real step, on fake tensors")
     plan.add_argument("--rank", type=int, metavar="R", help="the rank to simulate (default: 0, which holds the most)")
+    plan.add_argument(
+        "--network", type=float, metavar="GB/S", help="a GPU's bandwidth to other nodes (default: by type)"
+    )
+    check = add("check", _check, **_takes_config("torchtrain check"))
+    check.add_argument(
+        "--nproc", type=_count, metavar="N", help="ranks (default: the GPUs if there are several, else 4)"
+    )
+    check.add_argument("--gpus", type=_count, metavar="N", help="run CONFIG as one rank of a job on this many GPUs")
+    check.add_argument("--only", action="append", default=[], metavar="TEXT", help="the parts with this in their name")
+    check.add_argument("--json", action="store_true", help="print a JSON list of name, status and detail")
     return parser
 
 
@@ -207,10 +217,18 @@ def _plan(options: argparse.Namespace, rest: list[str]) -> int:
 
     if options.rank is not None and not options.simulate:
         raise UserError("--rank names the rank to simulate. Add --simulate.")
-    cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu_type, options.gpu_memory)
+    cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu_type, options.gpu_memory, options.network)
     rank = (options.rank or 0) if options.simulate else None
     plan(load_config(rest), cluster, simulated_rank=rank, as_json=options.json)
     return 0
+
+
+def _check(options: argparse.Namespace, rest: list[str]) -> int:
+    """prove this machine, or under a launcher this allocation; with a CONFIG, also time a few of its steps"""
+    from torchtrain.commands.check.checklist import check
+
+    results = check(rest, n_processes=options.nproc, gpus=options.gpus, only=options.only, as_json=options.json)
+    return int(any(result["status"] == "fail" for result in results))
 
 
 def _refuse(rest: list[str], command: str) -> None:
