@@ -2,12 +2,15 @@
 # Train on a Slurm cluster. From the checkout:
 #   sbatch --nodes=20 --time=24:00:00 multinode_trainer.slurm [CONFIG] [--section.key VALUE ...]
 # It starts a rank for each GPU of the allocation, and reads NGPU, LOG_RANK and CONFIG_FILE as run_llama_train.sh does.
+# With CHECK=1 it runs `torchtrain check` on the allocation instead.
 # To submit from another folder, set TORCHTRAIN_ROOT to the checkout.
 
 #SBATCH --job-name=torchtrain
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# All of a node's memory, which --exclusive does not give. A background save needs a copy of the state there.
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Seconds before the time limit at which to stop. They must cover a step and a save.
@@ -15,7 +18,6 @@
 
 # ---- Site settings: yours go here. The lines below are examples. ----------------------------------------------------
 ##SBATCH --partition=gpu --account=my-lab
-##SBATCH --mem=0  # all of a node's memory, where the site's default is less: --exclusive does not give it
 # module load cuda
 # source ~/envs/torchtrain/bin/activate
 # export NCCL_SOCKET_IFNAME=ib0 NCCL_DEBUG=WARN
@@ -36,13 +38,16 @@ fi
 source "$root/scripts/environment.sh"
 find_python
 export USE_LIBUV=1
+[[ ${CHECK:-0} == 0 ]] && check="" || check=--check
 if [[ ${1:-} == *.toml ]]; then
     set -- "$(find_config "$1")" "${@:2}"
-elif [[ ${1:-} != [!-]* && " $*" != *" --job.config"?"file"* && " $*" != *".toml"* ]]; then
+elif [[ -z $check && ${1:-} != [!-]* && " $*" != *" --job.config"?"file"* && " $*" != *".toml"* ]]; then
     set -- "$(default_config)" "$@"
 fi
 # A mistake in the config is told here, once, and not by every node.
-resolved=$("$PYTHON" -P -m torchtrain config "$@")
+# This prints the step of the newest checkpoint, or "off" for a run that saves none.
+saved_step() { "$PYTHON" -P -m torchtrain.launch.slurm --saved-step "$@"; }
+[[ -n $check ]] && before=off || before=$(saved_step "$@")
 
 # One task of an array has the array's own id, which to scontrol means all of its tasks.
 job_id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
@@ -60,7 +65,7 @@ status=1
 if [[ -z $warned ]]; then
     # Without --export, sbatch's would apply again and drop the site settings. A step's --mem=0 is all of the job's.
     srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --export=ALL --mem=0 --cpu-bind=none --kill-on-bad-exit=1 \
-        "$PYTHON" -P -m torchtrain.launch.slurm "$root/train.py" "$@" &
+        "$PYTHON" -P -m torchtrain.launch.slurm "${check:-$root/train.py}" "$@" &
     step=$!
     # A signal ends a wait early.
     while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
@@ -70,15 +75,27 @@ fi
 # After scancel or scontrol requeue the job is no longer RUNNING, and Slurm has decided what becomes of it.
 job=$(show_job) || job=""
 [[ $job =~ PreemptTime=[0-9] ]] && preempted=1 || preempted=""
-if [[ $job == *JobState=RUNNING* && -n $warned$preempted ]]; then
-    saves='import sys, tomllib; sys.exit(not tomllib.load(sys.stdin.buffer)["checkpoint"]["enable"])'
-    if ! "$PYTHON" -P -c "$saves" <<<"$resolved"; then
+has_advanced() { [[ $(saved_step "$@") != "$before" ]]; }
+requeue() {
+    echo "Requeueing job $job_id$1."
+    scontrol requeue "$job_id"
+}
+if [[ $job != *JobState=RUNNING* || -n $check ]]; then
+    :
+elif [[ -n $warned$preempted ]]; then
+    if [[ $before == off ]]; then
         echo "Not requeued: with checkpoint.enable = false it would start again from step 1."
-    elif [[ -z $preempted ]] && ((status != 0 && ${SLURM_RESTART_COUNT:-0} >= 3)); then
+    elif [[ -z $preempted ]] && ((status != 0 && ${SLURM_RESTART_COUNT:-0} >= 3)) && ! has_advanced "$@"; then
         echo "Not requeued: it was stopped before it could save. Is --time too short for it to start?"
     else
-        echo "Requeueing job $job_id."
-        scontrol requeue "$job_id"
+        requeue ""
+    fi
+# Status 2 is a mistake in the config or the data. A crash that recurs ends the job the next time, as it saves nothing.
+elif ((status != 0 && status != 2)) && [[ $before != off ]]; then
+    if has_advanced "$@"; then
+        requeue ", which failed after it had saved a new checkpoint"
+    else
+        echo "Not requeued: it failed before it saved a new checkpoint."
     fi
 fi
 exit "$status"

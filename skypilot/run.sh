@@ -24,11 +24,15 @@ copy_outputs() {
         mv "$copied.next" "$copied"
 }
 
+# shellcheck disable=SC2206  # $FLAGS is several words
+command=("$CONFIG_FILE" --job.dump_folder "$outputs" --checkpoint.enable true --checkpoint.folder "$remote" $FLAGS)
+if [[ ${CHECK:-0} == 0 ]]; then command=(train.py "${command[@]}"); else command=(-m torchtrain check "${command[@]}"); fi
+
 trap : TERM  # SkyPilot sends this to the ranks too, and their last rows are still to be copied
-# shellcheck disable=SC2086  # $FLAGS is several words
+# torchrun takes each argument for a template, in which $$ stands for $.
 torchrun --nnodes "$SKYPILOT_NUM_NODES" --rdzv_id "$run_name" "$@" \
     --nproc_per_node "${NGPU:-$((SKYPILOT_NUM_GPUS_PER_NODE > 0 ? SKYPILOT_NUM_GPUS_PER_NODE : 1))}" \
-    train.py "$CONFIG_FILE" --job.dump_folder "$outputs" --checkpoint.enable true --checkpoint.folder "$remote" $FLAGS &
+    "${command[@]//\$/\$\$}" &
 job=$!
 # Not only at the end, which a preempted node never reaches.
 while kill -0 "$job" 2>/dev/null; do

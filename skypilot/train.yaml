@@ -9,6 +9,10 @@ workdir: .
 
 resources:
   accelerators: L4:1
+  # GB for each node's own copy of the data and its tokens. SkyPilot's default of 256 is less than C4's 300 alone.
+  disk_size: 1024
+  # Pass --network-tier best with H100s and the like, for EFA, GPUDirect or InfiniBand. Few clouds offer it.
+  network_tier: standard
   job_recovery:  # for sky jobs launch. A job that ends before the cloud reports its lost node counts as an error
     max_restarts_on_errors: 3
 
@@ -17,6 +21,7 @@ envs:
   FLAGS: ""  # such as "--training.steps 1000"
   BUCKET: torchtrain-checkpoints  # made if it is missing; a cloud's users share one space of names
   RUN_NAME: ""  # the run's folder in the bucket; name an earlier one to resume it
+  CHECK: 0  # 1 runs `torchtrain check` on the nodes instead of training
   COPY_SECONDS: 60  # how often metrics and traces are copied to the bucket
 
 file_mounts:

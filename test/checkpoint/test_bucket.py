@@ -19,6 +19,7 @@ from torchtrain import UserError, train
 from torchtrain.checkpoint import claim
 from torchtrain.checkpoint.manifest import read_manifest, verify_files
 from torchtrain.checkpoint.store import Store, on_bucket
+from torchtrain.config.saving import CheckpointSection
 
 ALONE = SimpleNamespace(rank=0, together=lambda *_, **__: nullcontext())
 HOLD = """
@@ -94,19 +95,20 @@ def test_a_half_written_first_checkpoint_does_not_block_a_new_start(bucket, tmp_
 
 
 def test_a_kill_anywhere_in_a_prune_leaves_only_whole_checkpoints(bucket, tmp_path):
-    run_in(tmp_path / "disk", tmp_path, training__steps=4)
+    run_in(tmp_path / "disk", tmp_path, training__steps=8)
+    shutil.copytree(tmp_path / "disk/step-4", tmp_path / "disk/step-2")
     for count in itertools.count():
         shutil.copytree(tmp_path / "disk", bucket.objects / str(count), ignore=shutil.ignore_patterns(".lock"))
         finished = False
         with killed_at_change(count):
-            Store(bucket.here / str(count)).prune(1)
+            Store(bucket.here / str(count)).prune(CheckpointSection())
             finished = True
         store = Store(bucket.there / str(count))
-        assert store.steps() == ([2, 4] if count == 0 else [4])
+        assert store.steps() == ([2, 4, 6, 8] if count == 0 else [4, 6, 8])
         for path in map(store.path, store.steps()):
             verify_files(path, read_manifest(path))
-        store.prune(1)
-        assert os.listdir(store.folder) == ["step-4"]
+        store.prune(CheckpointSection())
+        assert sorted(os.listdir(store.folder)) == ["step-4", "step-6", "step-8"]
         if finished:
             break
     assert count > 4
@@ -123,7 +125,7 @@ def test_going_back_keeps_the_later_checkpoint_whole(bucket, tmp_path):
 def test_another_programs_folder_is_not_taken_for_debris(bucket):
     (bucket.objects / "step-5").mkdir()
     (bucket.objects / "step-5/__0_0.distcp").write_text("weights")
-    Store(bucket.here).prune(3)
+    Store(bucket.here).prune(CheckpointSection())
     assert (bucket.objects / "step-5/__0_0.distcp").exists()
 
 

@@ -15,8 +15,9 @@ from support.runs import curve, logged, rows, saved_state, small, train_or_error
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchtrain import TrainResult, UserError, load_config, train
-from torchtrain.checkpoint import save
+from torchtrain.checkpoint import tensors
 from torchtrain.checkpoint.store import Store
+from torchtrain.config.saving import CheckpointSection
 from torchtrain.models import Llama
 
 # Ten steps of 21 sequences cross the end of an epoch.
@@ -199,13 +200,13 @@ def test_init_from_takes_a_runs_weights_into_a_new_one_which_then_stands_alone(r
     torch.testing.assert_close(final_state(tmp_path / "run")["model"], final_state(unbroken)["model"], rtol=0, atol=0)
 
 
-def test_retention_goes_by_step_number(tmp_path):
+def test_retention_goes_by_step_number(unbroken, tmp_path):
     for name in ("step-11", "step-10", "step-9", "step-8", "notes", "step-x"):  # the newest has the oldest time
-        (tmp_path / name).mkdir()
+        shutil.copytree(unbroken / "checkpoint/step-10", tmp_path / name, copy_function=shutil.copy)
     store = Store(tmp_path)
     store.partial(12).mkdir()
-    store.prune(keep=2)
-    assert sorted(os.listdir(tmp_path)) == ["notes", "step-10", "step-11", "step-x"]
+    store.prune(CheckpointSection(keep_latest_k=3))
+    assert sorted(os.listdir(tmp_path)) == ["notes", "step-10", "step-11", "step-9", "step-x"]
 
 
 def test_interval_folder_and_keep_latest_k(tmp_path):
@@ -232,11 +233,11 @@ def test_saves_by_seconds_happen_at_one_step_on_all_ranks(ranks, tmp_path):
 
 def train_with_a_slow_writer(config):
     """Rank 1 writes step 4 only after step 7. Returns what was published at the end of each step."""
-    release, seen, write = threading.Event(), [], save.write_tensors
+    release, seen, write = threading.Event(), [], tensors.write_shards
 
     def write_late(*arguments):
         assert dist.get_rank() == 0 or release.wait(60), "training waited for the save"
-        write(*arguments)
+        return write(*arguments)
 
     def look(step, _model):
         seen.append(saved_steps(config))
@@ -244,7 +245,7 @@ def train_with_a_slow_writer(config):
         if step == 7:
             release.set()
 
-    with mock.patch.object(save, "write_tensors", write_late):
+    with mock.patch.object(tensors, "write_shards", write_late):
         train_with_hook(config, look)
     return seen
 

@@ -16,7 +16,9 @@ def signal_in_step(step, _model, when, rank=0, number=signal.SIGTERM):
 
 def stopped(config, *arguments, **options):
     """A run that gets a signal. The pool's ranks live on, so they get their handlers back."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
+    handlers = {
+        number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+    }
     try:
         return train_with_hook(config, signal_in_step, *arguments, **options)
     finally:

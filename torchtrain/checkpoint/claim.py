@@ -1,42 +1,70 @@
-"""One job to a folder, and all of its ranks in the same one."""
+"""One job to a folder, and all of its ranks in the same one. Neither check leaves a file behind."""
 
 import errno
 import fcntl
 import logging
 import os
 import socket
+import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
-from torchtrain.checkpoint.store import on_bucket
+import psutil
+
+from torchtrain.checkpoint.store import Store, file_system
 from torchtrain.errors import UserError
 from torchtrain.runtime.peers import Peers
 from torchtrain.threads import in_background
 
 logger = logging.getLogger(__name__)
 
+# Only one machine mounts these. On any other, a file lock may bind just its own node, and nothing says so.
+_LOCAL_DISKS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "overlay", "tmpfs", "xfs", "zfs"}
 _SECONDS_TO_RENEW = 3.0
 _SECONDS_TO_EXPIRE = 20.0
 _SECONDS_TO_DIE = 3  # for the ranks of a job that has just been killed
-_SECONDS_TO_APPEAR = 10  # for a new file on a network file system
-_SECONDS_TO_APPEAR_ON_BUCKET = 150  # a mount remembers that a file was missing, blobfuse2 for 120 s
+_SECONDS_TO_APPEAR = 10
+_SECONDS_TO_APPEAR_REMOTELY = 150  # a mount remembers that a name was missing: NFS for 60 s, blobfuse2 for 120 s
+_PROBE = bytes(1 << 16)
+
+MakeRoom = Callable[[], object]  # frees space on a full disk
 
 
 @contextmanager
-def claim_folder(folder: Path, peers: Peers) -> Iterator[None]:
-    """Make the folder and lock it. The system drops the lock when rank 0 dies, so a killed job blocks nobody."""
+def claim_folders(dump_folder: Path, store: Store | None, peers: Peers) -> Iterator[None]:
+    """All that a run needs of its folders. No rank but the first looks one up before it exists."""
+    with ExitStack() as held:
+        is_first = peers.rank == 0
+        if store and peers.from_first(is_first and not store.folder.resolve().is_relative_to(dump_folder.resolve())):
+            held.enter_context(claim_folder(store.folder, peers, store.sweep))
+        held.enter_context(claim_folder(dump_folder, peers, store.sweep if store else bool))
+        if store:
+            if is_first and not os.path.exists(store.folder):
+                held.callback(_remove_if_empty, store.folder)
+            check_shared(store.folder, peers, store.sweep)
+        yield
+
+
+@contextmanager
+def claim_folder(folder: Path, peers: Peers, make_room: MakeRoom = bool) -> Iterator[None]:
+    """Make the folder and lock it. The lock ends when rank 0 dies, so a killed job blocks nobody."""
     with ExitStack() as held:
         with peers.together(f"lock {folder}", patient=True):
             if peers.rank == 0:
                 try:
+                    is_new = not folder.exists()
                     folder.mkdir(parents=True, exist_ok=True)
-                    if on_bucket(folder) or not _lock(held.enter_context((folder / ".lock").open("ab"))):
-                        held.enter_context(_lease(folder))
+                    if file_system(folder) in _LOCAL_DISKS and _lock(folder, held):
+                        if is_new:
+                            held.callback(_remove_if_empty, folder)
+                    else:
+                        held.enter_context(_lease(folder, make_room))
+                    if (folder / ".lock").exists():  # which a job of version 0.1 holds
+                        _lock(folder / ".lock", held)
                 except BlockingIOError:
                     raise UserError(
                         f"another job is running in {folder}. Stop it, or give this one its own job.dump_folder."
@@ -46,36 +74,25 @@ def claim_folder(folder: Path, peers: Peers) -> Iterator[None]:
         yield
 
 
-def _lock(file: BinaryIO) -> bool:
-    """Lock the file until it is closed. False if its disk has no locks, as Lustre and NFS can be mounted."""
-    deadline = time.monotonic() + _SECONDS_TO_DIE
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except OSError as error:
-            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                return False
-            if not isinstance(error, BlockingIOError) or time.monotonic() > deadline:
-                raise
-        time.sleep(0.05)
-
-
-def check_shared(folder: Path, peers: Peers) -> None:
-    """Each rank writes its own part of a checkpoint, so all must see one folder."""
-    probe = folder / peers.from_first(f".probe-{uuid.uuid4().hex}")
-    with peers.together(f"write to {folder}"):
+def check_shared(folder: Path, peers: Peers, make_room: MakeRoom = bool) -> None:
+    """Each rank writes its own part of a checkpoint, so all must see one folder, and it must take a file."""
+    is_one_machine = len(set(peers.gather((socket.gethostname(), psutil.boot_time(), os.path.abspath(folder))))) == 1
+    probe = None
+    with peers.together(f"write to {folder}", patient=True):
         if peers.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
-            probe.write_bytes(b"")
+            if not (is_one_machine and file_system(folder) in _LOCAL_DISKS):
+                probe = f".probe-{uuid.uuid4().hex}"
+            _with_room(lambda: (folder / probe).write_bytes(_PROBE) if probe else _write_unnamed(folder), make_room)
+    if not (probe := peers.from_first(probe)):
+        return
     with peers.together(f"read {folder}", patient=True):
-        deadline = time.monotonic() + (_SECONDS_TO_APPEAR_ON_BUCKET if on_bucket(folder) else _SECONDS_TO_APPEAR)
-        while not (seen := probe.exists()) and time.monotonic() < deadline:
-            time.sleep(0.1)
+        seen = _appears(folder / probe)
     blind = [rank for rank in peers.gather(None if seen else f"rank {peers.rank} on {socket.gethostname()}") if rank]
     if peers.rank == 0:
-        for used in folder.glob(".probe-*"):
-            used.unlink()
+        with suppress(OSError):
+            for used in folder.glob(".probe-*"):
+                used.unlink()
     if blind:
         raise UserError(
             f"the nodes do not share {folder}: {blind[0]} cannot see a file that rank 0 wrote there. "
@@ -83,27 +100,77 @@ def check_shared(folder: Path, peers: Peers) -> None:
         )
 
 
+def _appears(path: Path) -> bool:
+    seconds = _SECONDS_TO_APPEAR if file_system(path.parent) in _LOCAL_DISKS else _SECONDS_TO_APPEAR_REMOTELY
+    deadline = time.monotonic() + seconds
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+        with suppress(OSError):  # listing a folder makes NFS ask its server again about the names in it
+            os.listdir(next(parent for parent in path.absolute().parents if parent.exists()))
+    return True
+
+
+def _write_unnamed(folder: Path) -> None:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(_PROBE)
+
+
+def _with_room(write: Callable[[], object], make_room: MakeRoom) -> None:
+    """A killed job's half-written checkpoint may be what fills the disk."""
+    try:
+        write()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        make_room()
+        write()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _lock(path: Path, held: ExitStack) -> bool:
+    """Lock a folder or a file until `held` closes. False if its disk has no locks."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY)
+    held.callback(os.close, descriptor)
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except OSError as error:
+            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                return False
+            if not isinstance(error, BlockingIOError) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+    if not (path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())):
+        raise BlockingIOError  # the job that held it has just removed it
+    return True
+
+
 @contextmanager
-def _lease(folder: Path) -> Iterator[None]:
-    """A lock for a bucket, where a file lock binds only its own node. Raises BlockingIOError if a live job has it.
+def _lease(folder: Path, make_room: MakeRoom) -> Iterator[None]:
+    """A lock that binds all nodes on any shared disk or bucket. Raises BlockingIOError if a live job has it.
 
     The job keeps renewing a file, and a newcomer watches for that: no clocks are compared, and a killed job only delays
     the next. Each renewal has a new name, since mounts cache a file's content for longer than a listing.
     """
     prefix, done = f".lease-{uuid.uuid4().hex}-", threading.Event()
+
+    def make_room_unless_live() -> None:
+        _outlast_others(folder, prefix)
+        make_room()
+
     # Before looking, so that of two jobs that start together at least one sees the other.
-    (folder / f"{prefix}0").write_bytes(b"")
+    _with_room(lambda: (folder / f"{prefix}0").write_bytes(b""), make_room_unless_live)
     renewing = in_background(lambda: _keep_renewing(folder, prefix, done))
     try:
-        earlier, deadline = _other_leases(folder, prefix), time.monotonic() + _SECONDS_TO_EXPIRE
-        if earlier:
-            logger.info(f"waiting up to {_SECONDS_TO_EXPIRE:.0f} s to see whether another job runs in {folder}")
-        while earlier and time.monotonic() < deadline:
-            time.sleep(_SECONDS_TO_RENEW / 3)
-            if _other_leases(folder, prefix) - earlier:
-                raise BlockingIOError
-        for name in earlier:
-            (folder / name).unlink(missing_ok=True)
+        _outlast_others(folder, prefix)
         yield
     finally:
         done.set()
@@ -111,6 +178,18 @@ def _lease(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             for file in folder.glob(f"{prefix}*"):
                 file.unlink()
+
+
+def _outlast_others(folder: Path, prefix: str) -> None:
+    earlier, deadline = _other_leases(folder, prefix), time.monotonic() + _SECONDS_TO_EXPIRE
+    if earlier:
+        logger.info(f"waiting up to {_SECONDS_TO_EXPIRE:.0f} s to see whether another job runs in {folder}")
+    while earlier and time.monotonic() < deadline:
+        time.sleep(_SECONDS_TO_RENEW / 3)
+        if _other_leases(folder, prefix) - earlier:
+            raise BlockingIOError
+    for name in earlier:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _other_leases(folder: Path, prefix: str) -> set[str]:

@@ -1,11 +1,14 @@
 """Which checkpoint a job starts from. All ranks reach the same answer."""
 
+import gc
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from torchtrain.checkpoint.changes import honoured_changes
-from torchtrain.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest, verify_files
+from torchtrain.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest, verify_files, verify_unloaded
 from torchtrain.checkpoint.store import Store
 from torchtrain.config import JobConfig
 from torchtrain.errors import TorchtrainError, UserError
@@ -13,59 +16,40 @@ from torchtrain.runtime.peers import Peers
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Found:
-    """A sound checkpoint, and the later steps that must make way for a run from it, each with the reason."""
+    """A checkpoint to start from, and the later steps that must make way for a run from it, each with the reason."""
 
     path: Path
     manifest: Manifest
     in_the_way: dict[int, str] = field(default_factory=dict)
 
 
-def find_checkpoint(store: Store, config: JobConfig, peers: Peers) -> Found | None:
-    """The newest sound checkpoint, or the one that `load_step` names; None for a new run. Changes no file."""
-    with peers.together(f"list {store.folder}"):
-        steps = store.steps()
-    steps, wanted = peers.from_first(steps), config.checkpoint.load_step
-    if wanted is None:
-        return _newest_sound(store, steps, peers) if steps else None
-    if peers.from_first(peers.rank == 0 and _went_back_already(store, steps, config)):
-        logger.info(f"this run has gone back to checkpoint.load_step = {wanted} already, and goes on from its newest")
-        return _newest_sound(store, steps, peers)
-    if wanted not in steps:
-        have = f"steps {', '.join(map(str, steps))}" if steps else "no checkpoint"
-        raise UserError(f"checkpoint.load_step = {wanted}, but {store.folder} has {have}.")
-    try:
-        manifest = verified(store.path(wanted), peers)
-    except DamagedCheckpoint as damage:
-        raise TorchtrainError(f"checkpoint.load_step = {wanted} is damaged: {damage}. Choose another.") from None
-    return Found(store.path(wanted), manifest, {step: "abandoned" for step in steps if step > wanted})
+def with_newest_valid(store: Store, config: JobConfig, peers: Peers, start: Callable[[Found | None], T]) -> T:
+    """`start` from the newest valid checkpoint, the one that `load_step` names, or None for a new run.
 
-
-def verified(checkpoint: Path, peers: Peers) -> Manifest:
-    """The manifest of a checkpoint whose every file is as written. The ranks share the reading."""
-    with peers.together(f"read {checkpoint}", patient=True):
-        manifest = read_manifest(checkpoint)
-        verify_files(checkpoint, manifest, peers.rank, peers.size)
-    return manifest
-
-
-def clear_the_way(store: Store, found: Found | None, keep: int) -> None:
-    """Set aside what is later than the checkpoint that was loaded, and finish a prune that was cut short."""
-    for step, reason in sorted(found.in_the_way.items()) if found else []:
-        logger.warning(f"moved {store.path(step)} to {store.set_aside(step, reason)}")
-    store.prune(keep)
-
-
-def _newest_sound(store: Store, steps: list[int], peers: Peers) -> Found:
+    Tensors are verified as `start` loads them, so it is called again with an older checkpoint if they prove damaged.
+    No file is changed.
+    """
+    steps, abandoned = _candidates(store, config, peers) if config.checkpoint.enable else ([], None)
+    if not steps:
+        return start(None)
     damaged: dict[int, str] = {}
     for step in reversed(steps):
+        in_the_way = dict.fromkeys(damaged, "damaged") | dict.fromkeys(abandoned or [], "abandoned")
         try:
-            return Found(store.path(step), verified(store.path(step), peers), dict.fromkeys(damaged, "damaged"))
+            return start(Found(store.path(step), verified(store.path(step), peers), in_the_way))
         except DamagedCheckpoint as damage:
+            if not damage.concerns(store.path(step)):
+                raise
+            if abandoned is not None:
+                raise TorchtrainError(f"checkpoint.load_step = {step} is damaged: {damage}. Choose another.") from None
             logger.warning(f"the checkpoint of step {step} is damaged: {damage}")
             damaged[step] = str(damage)
+        gc.collect()  # the next try needs the memory of this one's model
     # They stay where they are, or the next try would find none and start afresh without a word.
     raise TorchtrainError(
         f"every checkpoint in {store.folder} is damaged: {'; '.join(damaged.values())}. "
@@ -73,12 +57,54 @@ def _newest_sound(store: Store, steps: list[int], peers: Peers) -> Found:
     )
 
 
+def find_checkpoint(store: Store, config: JobConfig, peers: Peers) -> Found | None:
+    def verify(found: Found | None) -> Found | None:
+        with peers.together("read the checkpoint", patient=True):
+            if found:
+                verify_files(found.path, found.manifest, peers.rank, peers.size)
+        return found
+
+    return with_newest_valid(store, config, peers, verify)
+
+
+def verified(checkpoint: Path, peers: Peers) -> Manifest:
+    """The manifest of a checkpoint that is as written, but for its tensors, which `SavedTensors` verifies."""
+    with peers.together(f"read {checkpoint}", patient=True):
+        manifest = read_manifest(checkpoint)
+        verify_unloaded(checkpoint, manifest, peers.rank, peers.size)
+    return manifest
+
+
+def clear_the_way(store: Store, found: Found | None, keep: int = 0) -> None:
+    """Delete what a killed job left, and set aside what is later than the checkpoint that was loaded."""
+    store.sweep()
+    for step, reason in sorted(found.in_the_way.items()) if found else []:
+        logger.warning(f"moved {store.path(step)} to {store.set_aside(step, reason)}")
+
+
+def _candidates(store: Store, config: JobConfig, peers: Peers) -> tuple[list[int], list[int] | None]:
+    """The steps that the run may start from; and, if it goes back to `load_step`, the steps that it abandons."""
+    wanted = config.checkpoint.load_step
+    with peers.together(f"list {store.folder}", patient=True):
+        steps = store.steps() if peers.rank == 0 else []
+        went_back = wanted is not None and _went_back_already(store, steps, config)
+    steps, went_back = peers.from_first((steps, went_back))
+    if went_back:
+        logger.info(f"this run has gone back to checkpoint.load_step = {wanted} already, and goes on from its newest")
+    if wanted is None or went_back:
+        return steps, None
+    if wanted not in steps:
+        have = f"steps {', '.join(map(str, steps))}" if steps else "no checkpoint"
+        raise UserError(f"checkpoint.load_step = {wanted}, but {store.folder} has {have}.")
+    return [wanted], [step for step in steps if step > wanted]
+
+
 def _went_back_already(store: Store, steps: list[int], config: JobConfig) -> bool:
     """Whether this is a restart of a run that obeyed this same `load_step`, as after a requeue."""
     for step in reversed(steps):
         try:
             saved = read_manifest(store.path(step)).config
-        except (TorchtrainError, OSError):
+        except TorchtrainError:
             continue
         same_order = saved.checkpoint.load_step == config.checkpoint.load_step
         return same_order and not honoured_changes(saved, config)

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,20 @@ from typing import Any
 from torchtrain.config import JobConfig, load_config
 from torchtrain.config.model import LlamaConfig, RopeScaling
 from torchtrain.errors import TorchtrainError, UserError
+from torchtrain.files import flush
 
 FORMAT_VERSION = 2
 MANIFEST = "torchtrain.json"
+INDEX = ".metadata"
 TOKENIZER_FOLDER = "tokenizer"
 _OPTIONAL = ("inherited", "optimizer", "own_model")  # version 1 does not have them all
 
 
 class DamagedCheckpoint(TorchtrainError):
-    """A file of a checkpoint is missing, or is not as it was written."""
+    """A file of a checkpoint is missing, or is not as it was written. The message starts with its path."""
+
+    def concerns(self, checkpoint: Path) -> bool:
+        return self.args[0].startswith(f"{checkpoint}/")
 
 
 @dataclass
@@ -97,6 +103,8 @@ def read_manifest(checkpoint: Path) -> Manifest:
         )
     if crc != _crc_of(content):
         raise DamagedCheckpoint(f"{path} does not match its checksum")
+    if outside := [name for name in content["files"] if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise DamagedCheckpoint(f"{path} names {outside[0]}, which is outside the checkpoint")
     shape = content["shape"]
     shape["rope_scaling"] = shape["rope_scaling"] and RopeScaling(**shape["rope_scaling"])
     # Through load_config, so that a key which is renamed later is still understood.
@@ -121,16 +129,44 @@ def describe_file(path: Path) -> dict[str, int]:
     return {"bytes": size, "crc32": crc}
 
 
-def verify_files(checkpoint: Path, manifest: Manifest, rank: int = 0, size: int = 1) -> None:
-    """Check this rank's share of the files. PyTorch would load a flipped bit without a word."""
+def write_described(path: Path, content: bytes) -> dict[str, int]:
+    """Write a file through to the disk. Returns what the manifest records of it."""
+    path.write_bytes(content)
+    flush(path)
+    return {"bytes": len(content), "crc32": zlib.crc32(content)}
+
+
+def read_verified(checkpoint: Path, manifest: Manifest, name: str) -> bytes:
+    content = _of_written_size(checkpoint, manifest, name).read_bytes()
+    if zlib.crc32(content) != manifest.files[name]["crc32"]:
+        raise DamagedCheckpoint(f"{checkpoint / name} does not match its checksum")
+    return content
+
+
+def verify_files(
+    checkpoint: Path, manifest: Manifest, rank: int = 0, size: int = 1, *, names: Iterable[str] | None = None
+) -> None:
+    """Read and check this rank's share of the files, or of those in `names`."""
+    for name in sorted(manifest.files if names is None else names)[rank::size]:
+        if describe_file(_of_written_size(checkpoint, manifest, name))["crc32"] != manifest.files[name]["crc32"]:
+            raise DamagedCheckpoint(f"{checkpoint / name} does not match its checksum")
+
+
+def verify_unloaded(checkpoint: Path, manifest: Manifest, rank: int = 0, size: int = 1) -> None:
+    """Check all that loading the tensors does not: every file's size, and the tokenizer's content."""
     for name in sorted(manifest.files)[rank::size]:
-        path, written = checkpoint / name, manifest.files[name]
-        if not path.is_file():
-            raise DamagedCheckpoint(f"{path} is missing")
-        if (length := path.stat().st_size) != written["bytes"]:
-            raise DamagedCheckpoint(f"{path} has {length} bytes, not the {written['bytes']} that were written")
-        if describe_file(path) != written:
-            raise DamagedCheckpoint(f"{path} does not match its checksum")
+        _of_written_size(checkpoint, manifest, name)
+    others = [name for name in manifest.files if name != INDEX and not name.endswith(".distcp")]
+    verify_files(checkpoint, manifest, rank, size, names=others)
+
+
+def _of_written_size(checkpoint: Path, manifest: Manifest, name: str) -> Path:
+    path = checkpoint / name
+    if name not in manifest.files or not path.is_file():
+        raise DamagedCheckpoint(f"{path} is missing")
+    if (length := path.stat().st_size) != (written := manifest.files[name]["bytes"]):
+        raise DamagedCheckpoint(f"{path} has {length} bytes, not the {written} that were written")
+    return path
 
 
 def _crc_of(content: dict[str, Any]) -> int:

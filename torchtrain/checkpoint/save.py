@@ -2,23 +2,26 @@
 
 import copy
 import logging
-import shutil
+import threading
 import time
-from concurrent.futures import Future
+from concurrent import futures
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from torchtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, describe_file
+from torchtrain.checkpoint.keeping import is_milestone, would_be_among_best
+from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, Progress, describe_file
 from torchtrain.checkpoint.store import Store
-from torchtrain.checkpoint.tensors import State, host_copy, write_tensors
+from torchtrain.checkpoint.tensors import SaveAbandoned, State, TensorWriter, host_copy
 from torchtrain.config.saving import CheckpointSection
 from torchtrain.errors import TorchtrainError
-from torchtrain.files import flush, replace_text
+from torchtrain.files import flush
 from torchtrain.runtime.peers import Peers
 from torchtrain.threads import in_background
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_TO_FINISH = 30.0  # for a background save, when the run's last one waits. A scheduler may allow no more
 
 
 class Saveable(Protocol):
@@ -31,7 +34,10 @@ class Saver:
     def __init__(self, config: CheckpointSection, store: Store, tokenizer: Saveable, peers: Peers) -> None:
         self.config, self.store, self.tokenizer = config, store, tokenizer
         self.peers = Peers(peers.timeout)  # the background thread's collectives must not mingle with the loop's
-        self._writing: Future[object] | None = None
+        self._tensors = TensorWriter(self.peers)
+        self._writing: futures.Future[object] | None = None
+        self._abandon = threading.Event()
+        self._may_abandon, self._best_step = False, 0
 
     def __enter__(self) -> None:
         pass
@@ -41,13 +47,36 @@ class Saver:
             self.wait()
 
     def save(self, state: State, manifest: Manifest, *, wait: bool = False) -> None:
+        """`wait` is for a run's last save, which a slow one before it must not delay beyond the job's time limit."""
+        if wait and self._writing and self._may_abandon and futures.wait([self._writing], _SECONDS_TO_FINISH).not_done:
+            self._abandon.set()
         self.wait()
-        manifest = copy.deepcopy(manifest)
+        self._abandon.clear()
+        manifest, step = copy.deepcopy(manifest), manifest.progress.step
         if wait or not self.config.async_save:
             self._write(state, manifest)
         else:
             staged = host_copy(state)
+            self._may_abandon = step != self._best_step and not is_milestone(step, self.config)
             self._writing = in_background(lambda: self._write(staged, manifest))
+
+    def is_among_best(self, row: dict[str, Any]) -> bool:
+        """Whether `checkpoint.keep_best` wants the step of this row of metrics saved."""
+        if not (self.config.enable and self.config.keep_best and "val_loss" in row):
+            return False
+        self.wait()
+        with self.peers.together(f"list {self.store.folder}", patient=True):
+            is_better = self.peers.rank == 0 and would_be_among_best(self.store.saved(), row, self.config)
+        if is_better := self.peers.any(is_better)[0]:
+            self._best_step = row["step"]
+        return is_better
+
+    def note_validation(self, progress: Progress) -> None:
+        """Give the checkpoint that the run resumed from the validation that a signal had cut short."""
+        self.wait()
+        with self.peers.together(f"write to {self.store.path(progress.step)}", patient=True):
+            if self.peers.rank == 0 and (manifest := self.store.saved().get(progress.step)):
+                self.store.amend(replace(manifest, progress=progress))
 
     @property
     def failed(self) -> bool:
@@ -64,26 +93,28 @@ class Saver:
         partial = self.store.partial(step)
         task = f"write the checkpoint {partial}"
         try:
-            with self.peers.together(task):
-                if first:
-                    (partial / TOKENIZER_FOLDER).mkdir(parents=True)
-                    self.tokenizer.save(partial / TOKENIZER_FOLDER)
-            write_tensors(state, partial, self.peers)
-            with self.peers.together(task):
-                own = list(partial.glob(f"__{self.peers.rank}_*.distcp"))
-                if first:
-                    own += [partial / ".metadata", *(partial / TOKENIZER_FOLDER).iterdir()]
-                    for path in (*own, partial / TOKENIZER_FOLDER):
-                        flush(path)
-                files = {path.relative_to(partial).as_posix(): describe_file(path) for path in own}
-            files = {name: facts for part in self.peers.gather(files) for name, facts in part.items()}
+            own = self.peers.at_own_pace(task, lambda: self._begin(partial) if first else {})
+            own |= self._tensors.write(state, partial, self._abandon)
+            files = {name: facts for part in self.peers.gather(own) for name, facts in part.items()}
             with self.peers.together(task, patient=True):  # deleting a large checkpoint can take minutes
                 if first:
-                    replace_text(partial / MANIFEST, replace(manifest, files=files).to_json())
-                    self.store.publish(step)
-                    self.store.prune(self.config.keep_latest_k)
+                    self.store.publish(replace(manifest, files=files))
+                    logger.info(f"saved {self.store.path(step)} in {time.perf_counter() - started:.1f} s")
+                    self.store.prune(self.config)
+        except SaveAbandoned:
+            logger.warning(f"gave up the slow save of step {step}, to save the run's last step sooner")
+            if first:
+                self.store.sweep()
         except TorchtrainError as error:
             if first:
-                shutil.rmtree(partial, ignore_errors=True)
-            raise TorchtrainError(f"{error}. Earlier checkpoints are intact: mend this, and run again.") from error
-        logger.info(f"saved {self.store.path(step)} in {time.perf_counter() - started:.1f} s")
+                self.store.sweep()
+            raise TorchtrainError(f"{error}. Earlier checkpoints are intact: fix this, and run again.") from error
+
+    def _begin(self, partial: Path) -> dict[str, dict[str, int]]:
+        folder = partial / TOKENIZER_FOLDER
+        folder.mkdir(parents=True)
+        self.tokenizer.save(folder)
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        for path in (*files, folder):
+            flush(path)
+        return {path.relative_to(partial).as_posix(): describe_file(path) for path in files}

@@ -1,18 +1,47 @@
-"""Sharded tensors to and from a PyTorch distributed checkpoint. Each rank touches only its own shards."""
+"""Sharded tensors to and from a PyTorch distributed checkpoint. Each shard is written once, and read once.
 
-import warnings
+`dcp.save` plans every save on rank 0, which takes minutes on 512 ranks. Here each rank tells from a tensor's placements
+whether a shard is its own to write, and the index is built only when the shards have changed.
+"""
+
+import math
+import threading
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import torch.distributed.checkpoint as dcp
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint import ChunkStorageMetadata, ReadItem
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.tensor import DTensor
 
+from torchtrain.checkpoint.index import Whole, Written, build_index, parse_index
+from torchtrain.checkpoint.manifest import (
+    INDEX,
+    DamagedCheckpoint,
+    Manifest,
+    read_manifest,
+    read_verified,
+    verify_files,
+    verify_unloaded,
+    write_described,
+)
+from torchtrain.checkpoint.shard_file import ShardReader, write_shards
 from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.runtime.peers import Peers
+from torchtrain.torch_private import own_shard, shard_offsets
 
 State = dict[str, Any]  # nested dictionaries of tensors
+
+_WORTH_SPREADING = 1 << 16  # elements. All ranks read an unsharded tensor, so the small ones share a file
+
+
+class SaveAbandoned(TorchtrainError):
+    """The save was asked to make way for a later one."""
 
 
 def model_state(model: nn.Module) -> dict[str, Tensor]:
@@ -29,43 +58,138 @@ def host_copy(state: State) -> State:
     }
 
 
-class _Writer(dcp.FileSystemWriter):
-    def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        """torch.save hides the system's error, such as a full disk, behind one about its zip file's offsets."""
+class TensorWriter:
+    """Writes the tensors of one run's checkpoints. Every rank makes the same calls."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self._indexed: tuple[dict[str, Whole], list[Written]] | None = None
+        self._index = b""
+
+    def write(self, state: State, folder: Path, abandon: threading.Event) -> dict[str, dict[str, int]]:
+        """Returns what the manifest records of this rank's files."""
+        peers, task = self.peers, f"write the checkpoint {folder}"
+        tensors = {".".join(keys): x for keys, x in _leaves(state)}
+        wholes = {".".join(keys): Whole(keys, tuple(x.shape), x.dtype) for keys, x in _leaves(state)}
+        own = {name: x for turn, (name, x) in _in_turns(tensors) if _writes(x, turn, peers) and own_shard(x).numel()}
+
+        def shards() -> Iterator[Tensor]:
+            for x in own.values():
+                if abandon.is_set():
+                    raise SaveAbandoned
+                yield own_shard(x).detach()
+
+        ends, facts = peers.at_own_pace(task, lambda: write_shards(folder / _file_of(peers.rank), shards()))
+        files = {_file_of(peers.rank): facts}
+        written = [(name, *_box(x), end) for (name, x), end in zip(own.items(), ends, strict=True)]
+        if peers.any((wholes, written) != self._indexed)[0]:
+            self._indexed = None
+            everyones = {_file_of(rank): theirs for rank, theirs in enumerate(peers.to_first(written))}
+            with peers.together(task, patient=True):
+                self._index = build_index(wholes, everyones) if peers.rank == 0 else b""
+            self._indexed = wholes, written
+        return files | peers.at_own_pace(
+            task, lambda: {INDEX: write_described(folder / INDEX, self._index)} if peers.rank == 0 else {}
+        )
+
+
+class SavedTensors:
+    """A checkpoint, open for loading. All `peers` make the same calls; with None, this process is alone.
+
+    Each byte is verified as it is read, so `read` too can raise DamagedCheckpoint. With `keep_open`, the files stay
+    readable if their run prunes them. A `manifest` says that `verified` has checked the checkpoint already.
+    """
+
+    def __init__(
+        self, folder: Path, peers: Peers | None, manifest: Manifest | None = None, *, keep_open: bool = False
+    ) -> None:
+        self.folder, self.peers = folder, peers
+        self._kept: dict[str, BinaryIO] = {}
+        self._readers: dict[str, ShardReader] = {}
+        share = (peers.rank, peers.size) if peers else (0, 1)
+        with self._together():
+            self.manifest = manifest or read_manifest(folder)
+            if not manifest:
+                verify_unloaded(folder, self.manifest, *share)
+            if keep_open:
+                self._kept = {name: self._open(name) for name in self.manifest.files if name.endswith(".distcp")}
+            tableless = [name for name, facts in self.manifest.files.items() if _lacks_table(name, facts)]
+            verify_files(folder, self.manifest, *share, names=tableless)
+            content = read_verified(folder, self.manifest, INDEX) if share[0] == 0 else b""
+        content = peers.from_first(content) if peers else content
+        with self._together():
+            self._index = parse_index(content, folder / INDEX)
+        self._entries: dict[str, Any] = self._index.state_dict_metadata
+        self.shapes: dict[str, torch.Size] = {name: entry.size for name, entry in self._entries.items()}
+        self.names = list(self.shapes)  # with a dot between nested keys
+
+    def __del__(self) -> None:
+        for file in self._kept.values():
+            file.close()
+
+    def read(self, state: State, *, strict: bool = True) -> None:
+        """Fill the tensors of `state`, however they and the checkpoint are sharded.
+
+        With `strict`, the checkpoint may have no other tensors under the top-level keys of `state`.
+        """
+        tensors = {".".join(keys): x for keys, x in _leaves(state)}
+        self._check_fit(tensors, {name for name in self.names if name.partition(".")[0] in state}, strict)
+        # Of the replicas of a shard, one reads it and sends it to the others.
+        senders = {name: _holders(x, turn) if self.peers else {} for turn, (name, x) in _in_turns(tensors)}
+        with self._together():
+            self._fill({name: x for name, x in tensors.items() if _is_at(x, senders[name])})
+        for name, coordinates in senders.items():
+            for axis, coordinate in coordinates.items():
+                _broadcast(tensors[name], axis, coordinate)
+
+    def _check_fit(self, tensors: dict[str, Tensor], saved: set[str], strict: bool) -> None:
+        faults = listed("lacks", tensors.keys() - saved)
+        faults += listed("also has", saved - tensors.keys() if strict else set())
+        faults += listed(
+            "has another shape for", {n for n in saved & set(tensors) if self.shapes[n] != tensors[n].shape}
+        )
+        if faults:
+            raise UserError(
+                f"{self.folder} {', and '.join(faults)}. Load it with the model and optimizer that saved it."
+            )
+
+    def _fill(self, tensors: dict[str, Tensor]) -> None:
+        by_file: dict[str, list[tuple[int, int, ReadItem]]] = defaultdict(list)
+        for name, x in tensors.items():
+            box = ChunkStorageMetadata(*map(torch.Size, _box(x)))
+            items = create_read_items_for_chunk_list(name, self._entries[name], [box]) if box.sizes.numel() else []
+            if sum(math.prod(item.lengths) for item in items) != box.sizes.numel():
+                raise DamagedCheckpoint(f"{self.folder / INDEX} lacks a part of {name}")
+            for item in items:
+                place = self._index.storage_data[item.storage_index]
+                by_file[place.relative_path].append((place.offset, place.length, item))
+        for name, wanted in by_file.items():
+            with nullcontext(self._kept[name]) if name in self._kept else self._open(name) as file:
+                reader = self._readers.get(name) or ShardReader(self.folder / name, file, self.manifest.files[name])
+                if name in self._kept:
+                    self._readers[name] = reader
+                for start, length, item in sorted(wanted, key=lambda entry: entry[0]):
+                    part = _part(reader.read(start, length), item.storage_offsets, item.lengths)
+                    _part(own_shard(tensors[item.dest_index.fqn]).detach(), item.dest_offsets, item.lengths).copy_(part)
+
+    def _open(self, name: str) -> BinaryIO:
+        if name not in self.manifest.files or not name.endswith(".distcp"):
+            raise DamagedCheckpoint(f"{self.folder / INDEX} names {name}, which is no part of the checkpoint")
         try:
-            return super().write_data(*args, **kwargs)
-        except RuntimeError as error:
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
+            return (self.folder / name).open("rb")
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{self.folder / name} is missing") from None
 
-
-def write_tensors(state: State, folder: Path, peers: Peers) -> None:
-    # Copying ahead uses a CUDA stream, which in a new thread would be one of GPU 0's.
-    writer = _Writer(folder, sync_files=True, per_thread_copy_ahead=0)
-    with _explained(f"write the checkpoint {folder}"):
-        dcp.save(state, storage_writer=writer, process_group=peers.group)
+    def _together(self) -> AbstractContextManager[None]:
+        return self.peers.together(f"read {self.folder}", patient=True) if self.peers else nullcontext()
 
 
 def read_tensors(state: State, folder: Path, peers: Peers | None, *, strict: bool = True) -> None:
-    """Fill the tensors of `state`, however they and the checkpoint are sharded. With no `peers`, this rank is alone.
-
-    With `strict`, the checkpoint must have these tensors, and no others under the top-level keys of `state`.
-    """
-    ours, saved = set(_names(state)), {name for name in saved_names(folder) if name.partition(".")[0] in state}
-    if faults := listed("lacks", ours - saved) + listed("also has", saved - ours if strict else set()):
-        raise UserError(f"{folder} {', and '.join(faults)}. Load it with the model and optimizer that saved it.")
-    with _explained(f"read the checkpoint {folder}"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # it warns of what no_dist asks for
-        dcp.load(state, checkpoint_id=folder, process_group=peers.group if peers else None, no_dist=peers is None)
+    SavedTensors(folder, peers).read(state, strict=strict)
 
 
 def saved_names(folder: Path) -> list[str]:
-    """Of a checkpoint's tensors, with a dot between nested keys."""
-    try:
-        return list(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
-    except OSError as error:  # a run that still trains may have pruned it by now
-        raise UserError(f"cannot read the checkpoint {folder}: {error}. Try again.") from None
+    return SavedTensors(folder, None).names
 
 
 def listed(verb: str, names: set[str]) -> list[str]:
@@ -74,15 +198,56 @@ def listed(verb: str, names: set[str]) -> list[str]:
     return [f"{verb} {', '.join(sorted(names)[:3])}{more}"] if names else []
 
 
-def _names(state: State, prefix: str = "") -> Iterator[str]:
+def _leaves(state: State, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Tensor]]:
     for key, value in state.items():
-        yield from _names(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
+        yield from _leaves(value, (*keys, key)) if isinstance(value, dict) else [((*keys, key), value)]
 
 
-@contextmanager
-def _explained(task: str) -> Iterator[None]:
-    try:
-        yield
-    except dcp.CheckpointException as error:  # raised on every rank, and not an Exception
-        rank, (cause, _) = min(error.failures.items())
-        raise TorchtrainError(f"rank {rank} cannot {task}: {cause}") from error
+def _in_turns(tensors: dict[str, Tensor]) -> Iterator[tuple[int, tuple[str, Tensor]]]:
+    """Numbered from the largest down, so that ranks which take turns get equal shares."""
+    return enumerate(sorted(tensors.items(), key=lambda item: (-item[1].numel(), item[0])))
+
+
+def _holders(x: Tensor, turn: int) -> dict[int, int]:
+    """For each mesh axis along which `x` is replicated, the coordinate whose turn it is to write or read it."""
+    coordinates = {}
+    if isinstance(x, DTensor):
+        for axis, placement in enumerate(x.placements):
+            if placement.is_replicate() and x.device_mesh.size(axis) > 1:
+                turn, coordinates[axis] = divmod(turn, x.device_mesh.size(axis))
+    return coordinates
+
+
+def _is_at(x: Any, coordinates: dict[int, int]) -> bool:
+    return all(x.device_mesh.get_coordinate()[axis] == coordinate for axis, coordinate in coordinates.items())
+
+
+def _writes(x: Tensor, turn: int, peers: Peers) -> bool:
+    if not isinstance(x, DTensor):
+        return peers.rank == (turn % peers.size if x.numel() >= _WORTH_SPREADING else 0)
+    # A mesh of only some ranks has copies on the others, and the one with rank 0 stands for all.
+    return (x.device_mesh.size() == peers.size or 0 in x.device_mesh.mesh) and _is_at(x, _holders(x, turn))
+
+
+def _broadcast(x: Any, axis: int, coordinate: int) -> None:
+    if (shard := own_shard(x).detach()).numel():
+        sent = shard.contiguous()
+        dist.broadcast(sent, group=x.device_mesh.get_group(axis), group_src=coordinate)
+        shard.copy_(sent)
+
+
+def _box(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offsets and shape of this rank's shard."""
+    return tuple(shard_offsets(x)), tuple(own_shard(x).shape)
+
+
+def _part(x: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
+    return x[tuple(slice(offset, offset + length) for offset, length in zip(offsets, lengths, strict=True))]
+
+
+def _file_of(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def _lacks_table(name: str, facts: dict[str, int]) -> bool:
+    return name.endswith(".distcp") and "shards" not in facts

@@ -43,7 +43,15 @@ class CheckpointSection(Section):
     folder: NonEmptyStr = Field(default="checkpoint", description="Folder of the checkpoints, in the dump folder.")
     interval: PositiveInt = Field(default=500, description="Steps or seconds between saves.")
     interval_type: Literal["steps", "seconds"] = Field(default="steps", description="Unit of the interval.")
-    keep_latest_k: NonNegativeInt = Field(default=3, description="Checkpoints to keep; 0 keeps all.")
+    keep_latest_k: NonNegativeInt = Field(
+        default=3, description="Newest checkpoints to keep; 0 keeps all. Lowering it deletes none that exist already."
+    )
+    keep_every: NonNegativeInt = Field(
+        default=0, description="Also save at each multiple of this many steps, and never delete those; 0 is off."
+    )
+    keep_best: NonNegativeInt = Field(
+        default=0, description="Also save and keep this many checkpoints with the lowest validation loss; see RUN@best."
+    )
     async_save: bool = Field(default=True, description="Write in the background, from a copy in host memory.")
     load_step: PositiveInt | None = Field(
         default=None, description="Resume from this step and set later checkpoints aside. Unset: the newest."

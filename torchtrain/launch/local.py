@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,9 @@ from torchtrain.runtime.malloc import malloc_variables
 from torchtrain.runtime.network import allow_many_sockets
 from torchtrain.runtime.program import killed_message, signals_to_pass_on
 from torchtrain.threads import in_background
+
+_SECONDS_TO_BE_KILLED = 20  # torchrun gives the ranks 30 s to end once one has failed
+_passed_on: list[int] = []  # the signals that this process has had
 
 
 def ranks_on_node(config: JobConfig, n_nodes: int, requested: int | None, fewest: int = 1) -> int:
@@ -33,7 +36,8 @@ def ranks_on_node(config: JobConfig, n_nodes: int, requested: int | None, fewest
 
         if device_type(config.job.device, count or 1) == "cuda":
             return count or torch.cuda.device_count()
-    return count or max(fewest, tp * math.lcm(n_nodes, degrees.data_parallel_replicate_degree) // n_nodes)
+    within_dp = degrees.data_parallel_replicate_degree, getattr(degrees, "context_parallel_degree", 1)
+    return count or max(fewest, tp * math.lcm(n_nodes, *within_dp) // n_nodes)
 
 
 def count_processes(config: JobConfig, requested: int | None) -> int:
@@ -73,7 +77,9 @@ def torchrun(options: Sequence[str], command: Sequence[str]) -> int:
     for name in ("torch.distributed.elastic", "torch.distributed.run"):
         logging.getLogger(name).setLevel(logging.CRITICAL)  # the ranks say what went wrong
     module = ["--module"] if command[0] == "-m" else []
-    arguments = run.parse_args([*options, *module, "--", *command[len(module) :]])
+    # torchrun takes each argument for a template, in which $$ stands for $ and ${local_rank} for a number.
+    literal = [argument.replace("$", "$$") for argument in command[len(module) :]]
+    arguments = run.parse_args([*options, *module, "--", *literal])
 
     for number in signals_to_pass_on():
         signal.signal(number, _pass_on)
@@ -85,24 +91,34 @@ def torchrun(options: Sequence[str], command: Sequence[str]) -> int:
     try:
         outcome.result()
     except ChildFailedError as error:
-        return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
+        late = min(failure.timestamp for failure in error.failures.values()) + _SECONDS_TO_BE_KILLED
+        exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        return _status(
+            exit_codes, frozen={rank for rank, failure in error.failures.items() if failure.timestamp > late}
+        )
     return 0
 
 
 def _pass_on(number: int, _: Any) -> None:
+    _passed_on.append(number)
     ranks = psutil.Process().children()
     if not ranks:  # not started yet or all ended, so there is nothing to save
-        raise SystemExit(128 + number)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
     for rank in ranks:
         with suppress(psutil.NoSuchProcess):
             rank.send_signal(signal.SIGTERM)
 
 
-def _status(exit_codes: dict[int, int]) -> int:
+def _status(exit_codes: dict[int, int], frozen: Container[int] = ()) -> int:
     """The status of the likeliest cause. Once a rank has failed, torchrun itself sends TERM to the others."""
+    if _passed_on and -signal.SIGTERM in exit_codes.values():
+        print("interrupted", file=sys.stderr)  # in its start-up, since a rank that trains saves and exits with 0
+        return 128 + _passed_on[0]
     exited = [code for code in exit_codes.values() if code > 0]
     for rank, code in sorted(exit_codes.items()):
-        if code < 0 and (code != -signal.SIGTERM or not exited):
+        if code == -signal.SIGKILL and rank in frozen:
+            print(f"error: rank {rank} was frozen or stuck, so the launcher killed it.", file=sys.stderr)
+        elif code < 0 and (code != -signal.SIGTERM or not exited):
             print(killed_message(rank, -code), file=sys.stderr)
             return max(exited, default=128 - code)
     return max(exited, default=1)

@@ -1,10 +1,15 @@
-"""One node of a Slurm job: `srun --ntasks-per-node=1 python -m torchtrain.launch.slurm SCRIPT [CONFIG] [flags]`."""
+"""One node of a Slurm job: `srun --ntasks-per-node=1 python -m torchtrain.launch.slurm SCRIPT [CONFIG] [flags]`.
+
+In place of SCRIPT, `--check` runs `torchtrain check`, and `--saved-step` prints how far the run has saved.
+"""
 
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+from torchtrain.checkpoint.store import Store
 from torchtrain.config import load_config
 from torchtrain.errors import UserError
 from torchtrain.launch.local import ranks_on_node, torchrun
@@ -13,6 +18,11 @@ from torchtrain.runtime.program import program
 
 
 def main(script: str, *arguments: str) -> int:
+    config = load_config([argument for argument in arguments if (script, argument) != ("--check", "--json")])
+    if script == "--saved-step":
+        store = Store(config.dump_folder / Path(config.checkpoint.folder).expanduser())
+        print(max(store.steps(), default=0) if config.checkpoint.enable else "off")
+        return 0
     nodes = subprocess.check_output(
         ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]], text=True
     ).split()
@@ -26,12 +36,13 @@ def main(script: str, *arguments: str) -> int:
     options = {
         "nnodes": len(nodes),
         "node-rank": node_rank,
-        "nproc-per-node": ranks_on_node(load_config(list(arguments)), len(nodes), _requested_ranks()),
+        "nproc-per-node": ranks_on_node(config, len(nodes), _requested_ranks()),
         "master-addr": first,
         "master-port": port,
         "rdzv-id": os.environ["SLURM_JOB_ID"],
     }
-    return torchrun([f"--{name}={value}" for name, value in options.items()], [script, *arguments])
+    command = ["-m", "torchtrain", "check"] if script == "--check" else [script]
+    return torchrun([f"--{name}={value}" for name, value in options.items()], [*command, *arguments])
 
 
 def _requested_ranks() -> int | None:

@@ -4,7 +4,22 @@ import logging
 import os
 import sys
 
+from torchtrain.errors import printable
 from torchtrain.runtime.environment import Ranks, log_ranks
+from torchtrain.runtime.program import discard_output
+
+
+class _Console(logging.StreamHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        line = super().format(record)
+        return line if getattr(record, "coloured", False) else printable(line)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if isinstance(sys.exception(), OSError):  # its reader has gone, as `head` does, or its disk is full
+            if isinstance(sys.exception(), BrokenPipeError):
+                discard_output(self.stream)
+        else:
+            super().handleError(record)
 
 
 def set_up_logging() -> None:
@@ -13,7 +28,7 @@ def set_up_logging() -> None:
     logger = logging.getLogger("torchtrain")
     logger.setLevel(logging.INFO if rank in shown else logging.ERROR)
     if not logger.hasHandlers():
-        handler = logging.StreamHandler(sys.stdout)
+        handler = _Console(sys.stdout)
         prefix = "" if shown == [0] and rank == 0 else f"[rank{rank}] "
         handler.setFormatter(logging.Formatter(f"{prefix}%(asctime)s %(message)s", "%H:%M:%S"))
         logger.addHandler(handler)
@@ -21,4 +36,5 @@ def set_up_logging() -> None:
 
 
 def use_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and "SLURM_JOB_ID" not in os.environ
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
+    return is_terminal and not os.environ.get("NO_COLOR") and "SLURM_JOB_ID" not in os.environ

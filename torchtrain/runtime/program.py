@@ -4,6 +4,7 @@ import argparse
 import faulthandler
 import io
 import os
+import select
 import signal
 import sys
 import threading
@@ -11,7 +12,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.runtime.environment import Ranks
@@ -36,6 +37,7 @@ class Parser(argparse.ArgumentParser):
 def program() -> Iterator[None]:
     """Wrap the whole of a script or command in this."""
     ranks = Ranks.from_environment()
+    _fill_closed_streams()
     with suppress(ValueError, OSError):  # stderr may not be a real file
         faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
@@ -49,9 +51,11 @@ def program() -> Iterator[None]:
             # The first rank most likely has the same to say, and the launcher ends this one once it has.
             time.sleep(_SECONDS_FOR_FIRST_RANK)
         _leave(f"{wanted_traceback(error)}error: {error}", error.exit_status, ranks)
-    except KeyboardInterrupt as error:
-        _leave(f"{wanted_traceback(error)}interrupted" if ranks.local_rank == 0 else "", 128 + signal.SIGINT, ranks)
-    except Exception as error:
+    except (KeyboardInterrupt, Exception) as error:
+        if _began_with_ctrl_c(error):
+            _leave(f"{wanted_traceback(error)}interrupted" if ranks.local_rank == 0 else "", 128 + signal.SIGINT, ranks)
+        if isinstance(error, BrokenPipeError) and _has_no_reader(sys.stdout):  # as when `head` has had enough
+            _leave("", 128 + signal.SIGPIPE, ranks)
         reason = str(error).strip().partition("\n")[0]
         opening = f"{wanted_traceback(error)}error: rank {ranks.rank}"
         if _is_out_of_memory(error):
@@ -61,8 +65,10 @@ def program() -> Iterator[None]:
         if _is_lost_peer(error):
             _leave(f"{opening} lost a rank that died, or froze for job.timeout_seconds: {reason}", 1, ranks)
         _leave(f"rank {ranks.rank} crashed:\n{traceback.format_exc()}", 1, ranks)
+    finally:
+        _flush(sys.stdout)
     if ranks.size > 1:
-        for number in STOP_SIGNALS:  # the work is done and saved, and a late signal should not make it look failed
+        for number in signals_to_pass_on():  # the work is saved, and a late signal should not make it look failed
             signal.signal(number, signal.SIG_IGN)
 
 
@@ -91,19 +97,53 @@ def killed_message(rank: int, number: int) -> str:
     return message
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def discard_output(stream: IO[str]) -> None:
+    """For a stream that nobody reads any more. Python's flush at exit would fail on it too."""
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _fill_closed_streams() -> None:
+    """After `>&-` the next file to be opened would become the standard output, and get the log."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, nowhere := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(nowhere.fileno(), True)
+
+
+def _flush(stream: IO[str]) -> None:
+    with suppress(OSError, ValueError):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            discard_output(stream)
+
+
+def _has_no_reader(stream: IO[str]) -> bool:
+    with suppress(OSError):
+        (poll := select.poll()).register(stream.fileno(), select.POLLERR | select.POLLHUP)
+        return bool(poll.poll(0))
+    return False
+
+
+def _began_with_ctrl_c(error: BaseException | None) -> bool:
+    """A library that is interrupted while it is imported may raise an error of its own."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _began_with_ctrl_c(error.__context__))
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
     """By text: torch.OutOfMemoryError is only a GPU allocator's, and the driver and the CPU's raise other types."""
     return isinstance(error, RuntimeError) and any(x in str(error) for x in ("out of memory", "DefaultCPUAllocator"))
 
 
-def _is_lost_peer(error: Exception) -> bool:
+def _is_lost_peer(error: BaseException) -> bool:
     """gloo raises plain RuntimeErrors, which only their text tells from others."""
     return isinstance(error, RuntimeError) and "gloo/transport" in str(error)
 
 
 def _leave(message: str, status: int, ranks: Ranks) -> NoReturn:
+    _flush(sys.stdout)
     with suppress(OSError):
-        sys.stdout.flush()
         sys.stderr.write(message and f"{message}\n")
         sys.stderr.flush()
     if ranks.size > 1:
