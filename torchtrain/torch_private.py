@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._guards import active_fake_mode
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "active_fake_mode", "tree_leaves"]
+__all__ = ["FakeTensor", "FakeTensorMode", "StorageInfo", "TorchDispatchMode", "active_fake_mode", "tree_leaves"]
 
 
 def split_axis(axis: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
@@ -31,6 +32,25 @@ def shard_offsets(x: Tensor) -> list[int]:
 def own_shard(x: Tensor) -> Tensor:
     """`to_local()` with no autograd node, for code that runs below autograd."""
     return getattr(x, "_local_tensor", x)
+
+
+def all_to_all(x: Tensor, n_sent: list[int], n_received: list[int], group_name: str) -> Tensor:
+    """`all_to_all_single` in the form that the compiler traces, and that selective checkpointing can keep."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_to_all_single(x.contiguous(), n_received, n_sent, group_name))
+
+
+def is_traced() -> bool:
+    """Whether the compiler, fake tensors or a count of operators stand between this code and the kernels."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def expect_any_length(*tensors: Tensor) -> None:
+    """Have one compilation serve every size of the first dimension, and still know the other sizes."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    for x in tensors:
+        maybe_mark_dynamic(x, 0)
 
 
 def group_of(op: Any, args: Any) -> dist.ProcessGroup | None:

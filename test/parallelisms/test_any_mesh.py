@@ -35,6 +35,7 @@ def test_compiled_blocks_share_one_unbroken_graph_and_change_nothing(ranks, devi
     case = Case(ODD, seq_len=13, batch=7, activation_checkpoint=mode, compile="aot_eager")
     for run in check(ranks, case, dp, tp, device):
         assert (run["compiled_graphs"], run["graph_breaks"]) == (1, 0)
+        assert run["loss_graphs"] in (1, 2)  # for chunks of any length, and perhaps for one of a single token
 
 
 @pytest.mark.parametrize("mode", ["none", "selective"])

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from support.reference import Reference
 from torchtrain.config.schema import OptimizerSection
 from torchtrain.datasets import MicroBatch
-from torchtrain.models import Llama, LlamaConfig, loss
+from torchtrain.models import Llama, LlamaConfig, loss, softmax
 from torchtrain.optim.update import Optimizer
-from torchtrain.parallelisms import ParallelDims, dist_sum, parallelize_llama
+from torchtrain.parallelisms import ParallelDims, data_rank_and_size, dist_sum, parallelize_llama
 from torchtrain.parallelisms.reductions import local
 from torchtrain.training.batch import to_device
 from torchtrain.training.step import train_step
@@ -37,6 +37,7 @@ class Case:
     compile: str | None = None
     reshard: bool = True
     replicas: int = 1
+    context: int = 1
 
 
 def global_batch(case, step):
@@ -99,18 +100,19 @@ def build(case, mesh, make=Llama):
         compile_backend=case.compile,
         reshard_after_forward=case.reshard,
         replicate_degree=case.replicas,
+        context_degree=case.context,
     )
     model.to_empty(device=mesh.device_type).init_weights(SEED)
     return model, Optimizer(model, OptimizerSection(), max_norm=1.0, scale_loss=case.precision == "float16")
 
 
 def micro_batches(case, step, mesh):
-    dp = mesh["dp"]
+    rank, size = data_rank_and_size(mesh, case.context)
     tokens, targets = global_batch(case, step)
-    padding = (0, 0, 0, -case.batch % dp.size())
-    tokens, targets = (F.pad(x, padding, value=v).chunk(dp.size()) for x, v in ((tokens, 0), (targets, -100)))
+    padding = (0, 0, 0, -case.batch % size)
+    tokens, targets = (F.pad(x, padding, value=v).chunk(size) for x, v in ((tokens, 0), (targets, -100)))
     batches = []
-    for x, y in zip(*(rows[dp.get_local_rank()].split(case.micro) for rows in (tokens, targets)), strict=True):
+    for x, y in zip(*(rows[rank].split(case.micro) for rows in (tokens, targets)), strict=True):
         starts = [row * case.seq_len + at for row in range(len(x)) for at in (0, cut(case, step))] + [x.numel()]
         starts = torch.tensor(starts, dtype=torch.int32).numpy() if case.documents else None
         batches.append(to_device(MicroBatch(x.numpy(), y.numpy(), starts), torch.device(mesh.device_type)))
@@ -140,7 +142,9 @@ def sharded_run(case, dp, tp, device, make=Llama):
         run["losses"].append(dist_sum(result.loss_sum, mesh["dp"]) / dist_sum(result.n_targets, mesh["dp"]))
         run["norms"].append(result.grad_norm.item())
     run["own_norm_weights"] = [local(p).tolist() for name, p in model.named_parameters() if "norm" in name]
-    run["compiled_graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    kernels = softmax._top_and_total, softmax._scaled_exp
+    run["loss_graphs"] = sum(len(torch._dynamo.eval_frame._debug_get_cache_entry_list(f.__code__)) for f in kernels)
+    run["compiled_graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"] - run["loss_graphs"]
     run["graph_breaks"] = len(torch._dynamo.utils.counters["graph_break"])
     return run
 

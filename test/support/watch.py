@@ -4,6 +4,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,7 +27,7 @@ class Watch(TorchDispatchMode):
         result, name = op(*args, **(kwargs or {})), op.__name__.split(".")[0]
         if (group := group_of(op, args)) is not None:
             self.collectives.append((name, dist.get_process_group_ranks(group)))
-            kind = next((kind for kind in ("gather", "scatter", "reduce") if kind in name), name)
+            kind = next((kind for kind in ("gather", "scatter", "reduce", "all_to_all") if kind in name), name)
             self.sizes.append((kind, max(x.nbytes for x in tree_leaves((args, result)) if torch.is_tensor(x))))
         self.reads += name in ("_local_scalar_dense", "nonzero")
         return result
@@ -44,3 +45,34 @@ def watched_step(case, tp=2):
     with Watch() as metric:
         read_back([result], mesh["dp"])
     return step.collectives, step.reads, metric.collectives, step.sizes
+
+
+class Allocations(Watch):
+    def __init__(self):
+        super().__init__()
+        self.storages = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.name() == "_c10d_functional::wait_tensor" and args[0].is_meta:  # its meta kernel would copy
+            return args[0]
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        for x in tree_leaves(result):
+            if type(x) is torch.Tensor:
+                self.storages[StorageWeakRef(x.untyped_storage())] = x.untyped_storage().nbytes()
+        return result
+
+    def live(self):
+        return sum(size for storage, size in self.storages.items() if not storage.expired())
+
+
+def bytes_kept_a_position(model, length, device="cpu"):
+    """What the blocks keep for backward. Two lengths are run, so that weights cancel out."""
+    sizes, kept = [], []
+    model.layers[0].register_forward_pre_hook(lambda *_: sizes.append(allocations.live()))
+    model.layers[-1].register_forward_hook(lambda *_: sizes.append(allocations.live()))
+    for n in (length, length, 2 * length):  # FSDP sets itself up in the first
+        tokens = torch.zeros(1, n, dtype=torch.long, device=device)
+        with Allocations() as allocations:
+            model(tokens, tokens).backward()
+        kept.append(sizes[-1] - sizes[-2])
+    return (kept[2] - kept[1]) / length

@@ -13,7 +13,7 @@ from pydantic import (
 from torchtrain.config.section import Section
 from torchtrain.errors import UserError
 
-_WITHIN_DP = ("data_parallel_replicate_degree",)
+_WITHIN_DP = ("data_parallel_replicate_degree", "context_parallel_degree")
 
 
 class ParallelismSection(Section):
@@ -26,8 +26,15 @@ class ParallelismSection(Section):
         "neighbouring ranks, so with one copy a node, weights are gathered only within nodes. Where dp is -1, a "
         "degree that does not divide it is lowered to one that does.",
     )
+    context_parallel_degree: PositiveInt = Field(
+        default=1,
+        description="Neighbouring dp ranks that take the same sequences, each a part of the positions. Must divide dp, "
+        "and be at most the attention heads of a tp rank. Where dp is -1, it is lowered to a divisor if need be.",
+    )
     tensor_parallel_degree: PositiveInt = Field(
-        default=1, description="Ranks that split each matrix and each sequence; must divide the KV heads."
+        default=1,
+        description="Ranks that split each matrix and each sequence. Must divide the heads, and either divide the KV "
+        "heads or be a multiple of them.",
     )
     reshard_after_forward: bool = Field(
         default=True, description="Free a block's gathered weights until backward; false trades memory for traffic."
@@ -41,15 +48,17 @@ class ParallelismSection(Section):
         return degree
 
     @model_validator(mode="after")
-    def _replicas_fit(self) -> Self:
+    def _degrees_fit_dp(self) -> Self:
         if self.data_parallel_degree != -1:
             check_replicas(self.data_parallel_replicate_degree, self.data_parallel_degree)
+            check_context(self.context_parallel_degree, self.data_parallel_degree)
         return self
 
     def dp_size(self, world_size: int) -> int:
         """The size of the dp axis, if all the degrees fit this many ranks."""
         dp = resolve_dp(self.data_parallel_degree, self.tensor_parallel_degree, world_size)
         check_replicas(self.data_parallel_replicate_degree, dp)
+        check_context(self.context_parallel_degree, dp)
         return dp
 
     def fitted(self, world_size: int) -> tuple[Self, str | None]:
@@ -94,6 +103,18 @@ def check_replicas(replicas: int, dp: int) -> None:
         )
 
 
+def check_context(degree: int, dp: int, n_heads: int | None = None, tp: int = 1) -> None:
+    """Each rank needs a query head to attend with. Nothing else need divide: not the heads, and not the sequence."""
+    most = dp if n_heads is None else n_heads // tp
+    if degree < 1 or dp % degree:
+        fault = f"does not divide dp, which is {dp} and counts the ranks that share a sequence too"
+    elif degree > most:
+        fault = f"is more than the {most} attention heads of {'each tp rank' if tp > 1 else 'the model'}"
+    else:
+        return
+    raise UserError(f"parallelism.context_parallel_degree = {degree} {fault}. Use {list_divisors(dp, most)}.")
+
+
 def check_vocabulary(n_rows: int, tp: int) -> None:
     if not splits_vocabulary(n_rows, tp):
         raise UserError(f"a vocabulary of {n_rows} is too small to give each of {tp} tp ranks a part. Use fewer.")
@@ -114,7 +135,7 @@ def divisors(n: int) -> list[int]:
     return sorted({*small, *(n // d for d in small)})
 
 
-def list_divisors(n: int) -> str:
+def list_divisors(n: int, most: float = math.inf) -> str:
     """Such as "1, 2, 3 or 6"."""
-    *smaller, largest = map(str, divisors(n))
+    *smaller, largest = (str(d) for d in divisors(n) if d <= most)
     return f"{', '.join(smaller)} or {largest}" if smaller else largest

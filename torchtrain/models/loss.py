@@ -4,18 +4,29 @@ A chunk's gradient is known as soon as its softmax is, so forward computes the g
 them. That takes the same three matrix products as the plain way, with nothing recomputed.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from torchtrain.config.degrees import share
+from torchtrain.models.softmax import CompiledSoftmax, Softmax
+from torchtrain.torch_private import is_traced
 
 IGNORE_INDEX = -100
 # Enough for the matrix products to run at full speed, which on a GPU takes thousands.
 CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+class Losses(NamedTuple):
+    """What a model returns if it trains on more than its loss. Each is a sum over the micro-batch's targets."""
+
+    objective: Tensor  # the sum to differentiate
+    logged: Mapping[str, Tensor]  # each is logged as a mean over the step's targets; "loss" must be among them
 
 
 def token_losses(log_sum: Tensor, target_logit: Tensor) -> Tensor:
@@ -31,6 +42,7 @@ def linear_cross_entropy(
     grad_scale: Tensor | float = 1.0,
     group: dist.ProcessGroup | None = None,
     vocab_start: int = 0,
+    compile_backend: str | None = None,
 ) -> Tensor:
     """`cross_entropy(hidden @ weight.T, targets, reduction="sum")`, in float32. A target beyond the rows gives inf.
 
@@ -40,7 +52,37 @@ def linear_cross_entropy(
     With a `group`, its ranks hold the same `hidden` and `targets`, and each the rows of `weight` from its own
     `vocab_start` on. All get the whole loss, and each gets its rows' part of the gradient of `hidden`.
     DTensors say all that themselves, and give a DTensor.
+
+    `compile_backend`, such as "inductor", compiles what lies between the matrix products.
     """
+    return _sums(hidden, weight, targets, 0.0, grad_scale, group, vocab_start, compile_backend)[0]
+
+
+def linear_cross_entropy_with_z_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    z_loss: float,
+    *,
+    grad_scale: Tensor | float = 1.0,
+    compile_backend: str | None = None,
+) -> Losses:
+    """`linear_cross_entropy`, plus `z_loss * logsumexp(logits) ** 2` for each target, which is logged apart."""
+    objective, loss, z_term = _sums(hidden, weight, targets, z_loss, grad_scale, None, 0, compile_backend)
+    return Losses(objective, {"loss": loss, "z_loss": z_term})
+
+
+def _sums(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    z_loss: float,
+    grad_scale: Tensor | float,
+    group: dist.ProcessGroup | None,
+    vocab_start: int,
+    backend: str | None,
+) -> tuple[Tensor, ...]:
+    """The objective, and without gradients its two terms."""
     if hidden.shape[:-1] != targets.shape:
         raise ValueError(f"targets have shape {tuple(targets.shape)}, but tokens {tuple(hidden.shape[:-1])}.")
     if isinstance(weight, DTensor) and isinstance(hidden, DTensor) and isinstance(targets, DTensor):
@@ -49,14 +91,23 @@ def linear_cross_entropy(
             hidden = hidden.redistribute(placements=[Replicate()])
         rows, start = weight.redistribute(placements=[Shard(0)]), share(len(weight), tp.size()) * tp.get_local_rank()
         own = hidden.to_local(grad_placements=[Partial()]), rows.to_local(), targets.full_tensor()
-        loss = linear_cross_entropy(*own, grad_scale=grad_scale, group=tp.get_group(), vocab_start=start)
-        return DTensor.from_local(loss, tp, [Replicate()])
+        sums = _sums(*own, z_loss, grad_scale, tp.get_group(), start, backend)
+        return tuple(DTensor.from_local(x, tp, [Replicate()]) for x in sums)
     if not torch.is_grad_enabled():  # a Function cannot tell, and would compute gradients for nobody
         hidden, weight = hidden.detach(), weight.detach()
+    hidden, targets = hidden.flatten(0, -2).to(weight.dtype), targets.flatten().long()
+    if _may_select(targets) and not (counted := targets != IGNORE_INDEX).all():
+        hidden, targets = hidden.index_select(0, counted.nonzero()[:, 0]), targets[counted]
     with torch.autocast(hidden.device.type, enabled=False):
-        return _LinearCrossEntropy.apply(
-            hidden.flatten(0, -2).to(weight.dtype), weight, targets.flatten().long(), grad_scale, group, vocab_start
-        )
+        return _LinearCrossEntropy.apply(hidden, weight, targets, z_loss, grad_scale, group, vocab_start, backend)
+
+
+def _may_select(targets: Tensor) -> bool:
+    """Whether to leave out positions without a target, of which fine-tuning has many, rather than mask them.
+
+    A shape that depends on the data would make the host wait for a GPU, and cannot be traced or simulated.
+    """
+    return targets.is_cpu and not is_traced()
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -66,20 +117,23 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
+        z_loss: float,
         grad_scale: Tensor | float,
         group: dist.ProcessGroup | None,
         vocab_start: int,
-    ) -> Tensor:
+        backend: str | None,
+    ) -> tuple[Tensor, ...]:
         n_tokens, n_rows = hidden.size(0), weight.size(0)
         wide = torch.promote_types(weight.dtype, torch.float32)
+        if weight.dtype != wide and n_rows % 8:  # the fast 16-bit kernels need rows of logits that are aligned
+            weight = F.pad(weight, (0, 0, 0, -n_rows % 8))
         size = max(1, min(n_tokens, CHUNK_TOKENS["cpu" if hidden.is_cpu else "cuda"]))
-        logits_buffer = hidden.new_empty(size, n_rows)
-        probs_buffer = logits_buffer.to(wide)  # in float32, the same memory
+        logits_buffer = hidden.new_empty(size, len(weight))
+        softmax = CompiledSoftmax(backend) if backend else Softmax(logits_buffer.to(wide))
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         grad_weight = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
-        losses = hidden.new_empty(n_tokens, 1, dtype=wide)
+        losses, log_sums = hidden.new_empty(2, n_tokens, 1, dtype=wide)
 
-        # Masks and not selection, because a shape that depends on the data makes the host wait for a GPU.
         targets = targets[:, None]
         counted = targets != IGNORE_INDEX
         held = (targets >= vocab_start) & (targets < vocab_start + n_rows)
@@ -89,38 +143,50 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + size)
             x, column = hidden[chunk], columns[chunk]
             logits = torch.mm(x, weight.T, out=logits_buffer[: len(x)])
+            logits[:, n_rows:].fill_(-torch.inf)
             target_logit = logits.gather(1, column).to(wide).where(held[chunk], -torch.inf)
-            top_logit = logits.amax(1, keepdim=True)
-            probs = probs_buffer[: len(x)].copy_(logits)
-            torch.softmax(probs, 1, out=probs)
-            # The top probability is exp(top logit) / sum, which gives the sum with no second pass of exp.
-            log_sum = own_log_sum = top_logit - probs.amax(1, keepdim=True).log()
+            log_sum = own_log_sum = softmax.log_sum(logits)
             if group is not None:
                 log_sum, target_logit = _combine(own_log_sum, target_logit, group)
-            losses[chunk] = token_losses(log_sum, target_logit).where(counted[chunk], 0.0)
+            losses[chunk], log_sums[chunk] = token_losses(log_sum, target_logit), log_sum
             if grad_hidden is None and grad_weight is None:
                 continue
 
+            by_sum, by_target = _slopes(log_sum, target_logit)
+            by_sum = by_sum.add(log_sum, alpha=2 * z_loss).where(counted[chunk], 0.0) * grad_scale
+            by_target = by_target.where(counted[chunk] & held[chunk], 0.0) * grad_scale
             # The gradient of log_sum is the softmax. The sum at the target is in float32: it cancels for an easy token.
-            by_sum, by_target = (d.where(counted[chunk], 0.0) * grad_scale for d in _slopes(log_sum, target_logit))
-            probs.mul_((own_log_sum - log_sum).exp() * by_sum)
-            grad_logits = logits.copy_(probs.scatter_add_(1, column, by_target.where(held[chunk], 0.0)))
+            softmax.to_gradient(logits, (own_log_sum - log_sum).exp() * by_sum, column, by_target)
             if grad_hidden is not None:
-                torch.mm(grad_logits, weight, out=grad_hidden[chunk])
-            if grad_weight is not None and weight.dtype == wide:
-                grad_weight.addmm_(grad_logits.T, x)
-            elif grad_weight is not None:
-                grad_weight += grad_logits.T @ x
+                torch.mm(logits, weight, out=grad_hidden[chunk])
+            if grad_weight is not None:
+                _add_product(grad_weight, logits.T, x)
 
         ctx.grad_scale = grad_scale
-        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype))
-        return losses.sum()
+        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[:n_rows].to(weight.dtype))
+        loss, z_term = losses.where(counted, 0.0).sum(), z_loss * log_sums.where(counted, 0.0).square().sum()
+        ctx.mark_non_differentiable(loss, z_term)
+        return loss + z_term if z_loss else loss.clone(), loss, z_term
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        factor = grad_loss / ctx.grad_scale
-        return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None, None, None
+    def backward(ctx: Any, grad_objective: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        factor = grad_objective / ctx.grad_scale
+        return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), *[None] * 6
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif _has_widening_product(a):
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        total += a @ b
+
+
+def _has_widening_product(x: Tensor) -> bool:
+    # Early versions of `addmm(out_dtype=)` refuse a total that is wider than the factors.
+    return x.is_cuda and torch.__version__ >= "2.12" and torch.cuda.get_device_capability(x.device) >= (8, 0)
 
 
 def _slopes(*inputs: Tensor) -> tuple[Tensor, ...]:

@@ -12,17 +12,19 @@ from torchtrain.config.schema import ActivationCheckpoint
 from torchtrain.torch_private import own_shard
 
 # Small results that are dear to recompute. By name, because not every torch build has every one.
-_ALWAYS_KEPT = {
+_ATTENTION = {
     "aten::_scaled_dot_product_cudnn_attention",
     "aten::_scaled_dot_product_efficient_attention",
     "aten::_scaled_dot_product_flash_attention",
     "aten::_scaled_dot_product_flash_attention_for_cpu",
     "torch_attn::_varlen_attn",
-    "_c10d_functional::reduce_scatter_tensor",
 }
+_REDUCE_SCATTER, _ALL_TO_ALL = "_c10d_functional::reduce_scatter_tensor", "_c10d_functional::all_to_all_single"
 
 
-def apply_activation_checkpointing(blocks: Iterable[nn.Module], mode: ActivationCheckpoint) -> None:
+def apply_activation_checkpointing(
+    blocks: Iterable[nn.Module], mode: ActivationCheckpoint, *, context_parallel: bool = False
+) -> None:
     """Checkpoint each block, in place. No wrapper is added, so parameters keep their names."""
     if mode not in ("none", "selective", "full"):
         raise ValueError(f'activation_checkpoint = {mode!r} should be "none", "selective" or "full".')
@@ -31,9 +33,24 @@ def apply_activation_checkpointing(blocks: Iterable[nn.Module], mode: Activation
     # torch.compile warns on every rank that in-place ops would be unsafe here, whether or not there are any.
     logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_not_the_in_place_warning)
     for block in blocks:
-        n_products = sum(isinstance(module, nn.Linear) for module in block.modules())
-        options: dict[str, Any] = {"context_fn": _selective(n_products)} if mode == "selective" else {}
+        contexts = _around_attention if context_parallel else _selective(_count_products(block))
+        options: dict[str, Any] = {"context_fn": contexts} if mode == "selective" else {}
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+
+
+def _count_products(block: nn.Module) -> int:
+    """One for each matrix of a linear layer, which may have an adapter's too."""
+    return sum(p.ndim == 2 for layer in block.modules() if isinstance(layer, nn.Linear) for p in layer.parameters())
+
+
+def _around_attention() -> Any:
+    """Keep attention and the all-to-alls. Those hold as much as the products before and after them, so they go."""
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        keep = op.name() in _ATTENTION or op.name() == _ALL_TO_ALL
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
 
 
 @cache  # one function for blocks that are alike, so that they share a compilation
@@ -52,7 +69,7 @@ def _selective_contexts(n_products: int) -> Any:
     def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         is_product = op.name() in ("aten::mm", "aten::addmm")
         seen[context.is_recompute] += is_product
-        keep = _narrows(args[-1]) if is_product else op.name() in _ALWAYS_KEPT
+        keep = _narrows(args[-1]) if is_product else op.name() in _ATTENTION or op.name() == _REDUCE_SCATTER
         past_the_last = 0 < n_products <= seen[context.is_recompute]
         return CheckpointPolicy.MUST_SAVE if keep and not past_the_last else CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -60,9 +77,10 @@ def _selective_contexts(n_products: int) -> Any:
 
 
 def _narrows(matrix: Tensor) -> bool:
-    # By this rank's shard: a row-parallel product is a whole-width partial sum, and its reduce-scatter is kept instead.
-    inputs, outputs = own_shard(matrix).shape
-    return outputs <= inputs
+    """By the whole matrix, so that every tp degree keeps the same results, each rank its share of them."""
+    inputs, outputs = matrix.shape
+    # A row-parallel product is a partial sum of the whole width. Its reduce-scatter is kept instead.
+    return outputs <= inputs == len(own_shard(matrix))
 
 
 def _is_not_the_in_place_warning(record: logging.LogRecord) -> bool:

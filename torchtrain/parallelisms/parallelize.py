@@ -8,10 +8,11 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from torchtrain.config.degrees import check_replicas, check_vocabulary
+from torchtrain.config.degrees import check_context, check_replicas, check_vocabulary
 from torchtrain.config.schema import ActivationCheckpoint, Precision
 from torchtrain.models import Llama
 from torchtrain.parallelisms.activation_checkpoint import apply_activation_checkpointing
+from torchtrain.parallelisms.context import apply_context_parallel
 from torchtrain.parallelisms.fsdp import apply_fsdp
 from torchtrain.parallelisms.llama_table import apply_llama_table
 from torchtrain.runtime.device import compute_dtype
@@ -27,27 +28,31 @@ def parallelize_llama(
     compile_backend: str = "inductor",
     reshard_after_forward: bool = True,
     replicate_degree: int = 1,
+    context_degree: int = 1,
     adapt: Callable[[Llama], None] | None = None,
 ) -> Llama:
     """Shard a Llama over a (dp, tp) mesh, in place. Gradients are averaged over dp.
 
     A model with weights keeps them. One on the meta device stays there, for `to_empty` and then `init_weights`.
     An axis of size 1 costs nothing, so on a 1 x 1 mesh the parameters stay plain tensors.
+    `context_degree` dp ranks share each sequence: see `apply_context_parallel`.
     `adapt(model)` may freeze or add parameters: it runs once tp has placed them, and before FSDP takes them over.
     """
     model.config.check_tensor_parallel_degree(mesh["tp"].size())
     check_replicas(replicate_degree, mesh["dp"].size())
+    check_context(context_degree, mesh["dp"].size(), model.config.n_heads, mesh["tp"].size())
     check_vocabulary(model.config.vocab_size, mesh["tp"].size())
     apply_llama_table(model, mesh)
     model.tie_weights()  # tensor parallelism made two parameters of one, and FSDP must see one
     if adapt:
         adapt(model)
+    apply_context_parallel(model, mesh, context_degree)
     # Selective checkpointing goes inside the compiled graph, where it steers what the compiler keeps. Full goes around
     # it, because torch 2.13 fails to compile a graph that has DTensors and recomputes attention.
     if activation_checkpoint != "full":
-        apply_activation_checkpointing(model.layers, activation_checkpoint)
+        apply_activation_checkpointing(model.layers, activation_checkpoint, context_parallel=context_degree > 1)
     if compile:
-        _compile_blocks(model, compile_backend)
+        _compile(model, compile_backend)
     if activation_checkpoint == "full":
         apply_activation_checkpointing(model.layers, "full")
     model.compute_dtype = compute_dtype(precision, mesh.device_type)
@@ -70,11 +75,12 @@ def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _compile_blocks(model: Llama, backend: str) -> None:
-    """The blocks are alike, so they share one compilation."""
+def _compile(model: Llama, backend: str) -> None:
+    """The blocks are alike, so they share one compilation. The loss compiles its own middle."""
     for block in model.layers:
         # deepcopy follows a partial's arguments to the copied block. A compiled method would keep running this one.
         block.forward = partial(torch.compile(_call, backend=backend), block.forward)
+    model.output.compile_backend = backend
     if isinstance(model.tok_embeddings.weight, DTensor):
         # Until an op waits for it, a collective's result has a type of its own, for which block 0 would compile apart.
         model.tok_embeddings.register_forward_hook(lambda module, tokens, x: x.clone())

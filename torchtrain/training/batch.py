@@ -1,6 +1,6 @@
 """Micro-batches onto the device, and the one place that calls the model on them."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtrain.datasets import MicroBatch
 from torchtrain.errors import UserError
+from torchtrain.models.loss import Losses
 from torchtrain.threads import read_ahead
 
 
@@ -17,13 +18,6 @@ class Batch(NamedTuple):
     tokens: Tensor
     targets: Tensor
     document_starts: np.ndarray | None  # stays on the host
-
-
-class Losses(NamedTuple):
-    """What a model returns if it trains on more than its loss. Each is a sum over the micro-batch's targets."""
-
-    objective: Tensor  # the sum to differentiate
-    logged: Mapping[str, Tensor]  # each is logged as a mean over the step's targets; "loss" must be among them
 
 
 def to_device(batch: MicroBatch, device: torch.device) -> Batch:

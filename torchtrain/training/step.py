@@ -8,8 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from torchtrain.metrics.meter import Row, joined
-from torchtrain.models import IGNORE_INDEX
 from torchtrain.optim.update import Optimizer
+from torchtrain.parallelisms.context import count_targets
 from torchtrain.parallelisms.reductions import all_gather, all_reduce
 from torchtrain.training.batch import Batch, call_model
 
@@ -28,10 +28,11 @@ class StepResult:
 
 def train_step(model: nn.Module, optimizer: Optimizer, batches: list[Batch], dp: DeviceMesh, lr: float) -> StepResult:
     """Take the gradient of the mean loss over all targets of all dp ranks' micro-batches, and update."""
-    n_targets = torch.stack([(batch.targets != IGNORE_INDEX).sum() for batch in batches]).sum()
+    n_targets = torch.stack([count_targets(model, batch.targets) for batch in batches]).sum()
+    total = all_reduce(n_targets, dp)
     loss_scale = optimizer.loss_scale.clone()
     # FSDP averages gradients over dp, where this needs their sum.
-    scale = loss_scale * dp.size() / all_reduce(n_targets, dp).clamp(min=1)
+    scale = loss_scale * dp.size() / total.clamp(min=1)
     sums: dict[str, Tensor] = {}
     zero = torch.zeros_like(scale, dtype=torch.float64)
     # Each micro-batch's gradient is reduced at once. Putting that off would keep whole, unsharded gradients.
@@ -41,7 +42,7 @@ def train_step(model: nn.Module, optimizer: Optimizer, batches: list[Batch], dp:
         objective, logged = call_model(model, batch, scale)
         (objective * scale).backward()
         sums |= {key: sums.get(key, zero) + x for key, x in logged.items()}
-    return StepResult(sums.pop("loss"), sums, n_targets, optimizer.step(lr), loss_scale, lr)
+    return StepResult(sums.pop("loss"), sums, n_targets, optimizer.step(lr, has_targets=total > 0), loss_scale, lr)
 
 
 def read_back(results: list[StepResult], dp: DeviceMesh) -> list[Row]:

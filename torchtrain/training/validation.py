@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
-from torchtrain.models import IGNORE_INDEX
+from torchtrain.parallelisms.context import count_targets
 from torchtrain.parallelisms.reductions import all_reduce
 from torchtrain.training.batch import Batch, call_model
 
@@ -24,7 +24,7 @@ def measure_loss(
                 return None
             for batch in batches:
                 totals[0] += call_model(model, batch).logged["loss"]
-                totals[1] += (batch.targets != IGNORE_INDEX).sum()
+                totals[1] += count_targets(model, batch.targets)
     loss_sum, count = all_reduce(totals, dp)
     loss = loss_sum / count
     return {"val_loss": loss.item(), "val_perplexity": loss.exp().item(), "val_tokens": int(count)}
