@@ -1,9 +1,10 @@
 """The sections that say what to train on."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -40,6 +41,7 @@ def _all_weights_or_none(sources: list[Any]) -> list[Any]:
 
 
 SourceList = Annotated[list[NonEmptyStr | SourceTable], Field(min_length=1), AfterValidator(_all_weights_or_none)]
+Dataset = str | Sequence[str | SourceTable]
 
 
 class _Dataset(Section):
@@ -59,7 +61,18 @@ class DataSection(ReadOptions, _Dataset):
         description="Where tokens are cached. Unset: $TORCHTRAIN_CACHE, or torchtrain in $XDG_CACHE_HOME or ~/.cache.",
     )
     shuffle: bool = Field(default=True, description="Take the sequences in a new order each epoch.")
-    mask_documents: bool = Field(default=False, description="Keep packed documents from attending to each other.")
+    packing: Literal["auto", "whole", "split"] = Field(
+        default="auto",
+        description="whole fills each sequence with whole examples and pads the rest; split cuts documents wherever "
+        "a sequence ends. auto is split for plain text, and whole for records with responses unless most are too long.",
+    )
+    overlong: Literal["drop", "truncate", "error"] = Field(
+        default="drop", description="What whole packing does with an example that is longer than a sequence."
+    )
+    mask_documents: bool | None = Field(
+        default=None,
+        description="Keep packed documents from attending to each other. Unset: only where packing is whole.",
+    )
 
 
 class ValidationSection(Section):
@@ -73,6 +86,12 @@ class ValidationSection(Section):
     )
     interval: PositiveInt = Field(default=100, description="Steps between measurements; the last step has one too.")
     steps: PositiveInt | None = Field(default=None, description="Global batches in a measurement. Unset: all.")
+    at_start: bool = Field(default=False, description="Also measure before the first step, as step 0.")
+    prompts: list[NonEmptyStr] = Field(
+        default=[],
+        description="At each validation, log the model's greedy continuation of these; as responses, if the data has "
+        "instructions.",
+    )
 
     @model_validator(mode="after")
     def _dataset_or_fraction(self) -> Self:

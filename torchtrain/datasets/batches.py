@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from math import ceil
 
 import numpy as np
 
+from torchtrain.datasets.fetching import fetch_ahead
 from torchtrain.datasets.samples import NO_TARGET, Samples
 from torchtrain.datasets.tokens.shards import Window
 
@@ -15,7 +17,7 @@ from torchtrain.datasets.tokens.shards import Window
 class MicroBatch:
     """`tokens` and `targets` are int64 [rows, seq_len], with the targets already shifted.
 
-    With `data.mask_documents`, `document_starts` holds the int32 offsets into the flattened tokens at which a row or
+    Where documents are masked, `document_starts` holds the int32 offsets into the flattened tokens at which a row or
     a document starts, and then their total: flash attention's `cu_seqlens`.
     """
 
@@ -35,28 +37,39 @@ def train_batches(
     size: int,
 ) -> Iterator[list[MicroBatch]]:
     """Each optimizer step's micro-batches for dp rank `rank`, without end, after `start` sequences."""
-    for first in count(start, global_batch_size):
-        mine = _share(range(first, first + global_batch_size), rank, size)
-        windows = [samples.at_position(position, seed) for position in mine]
-        yield _micro_batches(samples, windows, ceil(global_batch_size / size), micro_batch_size)
+    steps = (share(range(first, first + global_batch_size), rank, size) for first in count(start, global_batch_size))
+    for windows in fetch_ahead(partial(samples.at_position, seed=seed), steps, is_remote=samples.is_remote):
+        yield micro_batches(samples, windows, ceil(global_batch_size / size), micro_batch_size)
 
 
 def validation_batches(
-    samples: Samples, *, global_batch_size: int, micro_batch_size: int | None, steps: int | None, rank: int, size: int
+    samples: Samples,
+    *,
+    global_batch_size: int,
+    micro_batch_size: int | None,
+    steps: int | None,
+    rank: int,
+    size: int,
+    source: int | None = None,
 ) -> Iterator[list[MicroBatch]]:
-    """Every sequence once; or, with `steps`, that many global batches of sequences spread evenly over the data."""
+    """Every sequence once; or, with `steps`, that many global batches of sequences spread evenly over the data.
+
+    With `source`, only those of them that come from `samples.streams[source]`.
+    """
     total = len(samples) if steps is None else min(len(samples), steps * global_batch_size)
-    for first in range(0, total, global_batch_size):
-        mine = _share(range(first, min(first + global_batch_size, total)), rank, size)
-        windows = [samples.at_index(i * len(samples) // total) for i in mine]
-        yield _micro_batches(samples, windows, ceil(global_batch_size / size), micro_batch_size)
+    among = range(len(samples)) if source is None else samples.indices(source)
+    chosen = range(*(-(-index * total // len(samples)) for index in (among.start, among.stop)))
+    mine = (share(chosen[at : at + global_batch_size], rank, size) for at in range(0, len(chosen), global_batch_size))
+    indices = ([i * len(samples) // total for i in each] for each in mine)
+    for windows in fetch_ahead(samples.at_index, indices, is_remote=samples.is_remote):
+        yield micro_batches(samples, windows, ceil(global_batch_size / size), micro_batch_size)
 
 
-def _share(batch: range, rank: int, size: int) -> range:
+def share(batch: range, rank: int, size: int) -> range:
     return batch[ceil(rank * len(batch) / size) : ceil((rank + 1) * len(batch) / size)]
 
 
-def _micro_batches(samples: Samples, windows: Sequence[Window], most: int, limit: int | None) -> list[MicroBatch]:
+def micro_batches(samples: Samples, windows: Sequence[Window], most: int, limit: int | None) -> list[MicroBatch]:
     """Every rank makes room for `most` rows, the largest share, so that all run the same collectives."""
     n_batches = ceil(most / (limit or most))
     rows = ceil(most / n_batches)

@@ -1,23 +1,24 @@
 """The config's data sections to samples, building whatever the cache lacks."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import NamedTuple
 
-from torchtrain.config.data import DataSection, ValidationSection
+from torchtrain.config import JobConfig
+from torchtrain.config.data import DataSection, Stage, ValidationSection
 from torchtrain.config.reading import TokenizerSection
+from torchtrain.config.saving import CONFIG_VERSION
 from torchtrain.datasets.cache import Cache, key_of, open_cache
 from torchtrain.datasets.files.parts import Part, find_parts
 from torchtrain.datasets.files.sources import Source, find_sources
-from torchtrain.datasets.readers.faults import Tally
 from torchtrain.datasets.samples import Samples, Stream
+from torchtrain.datasets.sequencer import Sequencer
 from torchtrain.datasets.tokenizer.base import Tokenizer
-from torchtrain.datasets.tokenizer.loader import load_tokenizer
+from torchtrain.datasets.tokenizer.loader import extend_tokenizer, open_tokenizer
 from torchtrain.datasets.tokenizer.train import trained_tokenizer
-from torchtrain.datasets.tokens.arrays import open_token_array
-from torchtrain.datasets.tokens.shards import Shard
-from torchtrain.datasets.tokens.tokenise import tokenise
+from torchtrain.datasets.tokens.opening import located_tokenizer, open_shards
 from torchtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,54 @@ class Corpus:
     tokenizer: Tokenizer
     train: Samples
     validation: Samples | None
+    # By their first steps, the stages that change the data or the sequence length. All validate on the same data.
+    stages: Mapping[int, "Corpus"] = field(default_factory=dict)
+    also_held_out: Sequence[Samples] = ()  # one for each source that only a stage names
+
+    def by_stage(self) -> dict[int, "Corpus"]:
+        return {1: self, **self.stages}
+
+    def at_step(self, step: int) -> "Corpus":
+        return next(stage for from_step, stage in reversed(self.by_stage().items()) if from_step <= max(1, step))
+
+
+class Inputs(NamedTuple):
+    """What a config names, found but not yet tokenised."""
+
+    tokenizer: Tokenizer
+    train: list[Source]
+    stages: dict[int, list[Source]]  # of those that name a data set, by their first steps
+    validation: list[Source]
+    parts: Callable[[Source], list[Part]]
+
+
+def find_inputs(
+    data: DataSection,
+    tokenizer: TokenizerSection,
+    validation: ValidationSection,
+    stages: Sequence[Stage],
+    default_vocab_size: int,
+    cache: Cache,
+) -> Inputs:
+    """All names are checked before any long work. A tokenizer is trained on `data.dataset` alone."""
+    tokenizer = located_tokenizer(tokenizer, data, cache)
+    coder = open_tokenizer(tokenizer) if tokenizer.path else None
+    sources = find_sources(data.dataset, data, "data.dataset", cache)
+    later = {s.from_step: find_sources(s.dataset, data, "data.dataset", cache) for s in stages if s.dataset}
+    others = find_sources(validation.dataset or [], data, "validation.dataset", cache)
+    _warn_of_overlap([*sources, *chain(*later.values())], others)
+    found: dict[int, list[Part]] = {}
+
+    def parts(source: Source) -> list[Part]:
+        if id(source) not in found:
+            found[id(source)] = find_parts(source, cache)
+        return found[id(source)]
+
+    if coder is None:
+        contents = [key_of([part.content for part in parts(source)]) for source in sources]
+        trained = trained_tokenizer(sources, contents, tokenizer.vocab_size or default_vocab_size, cache)
+        coder = extend_tokenizer(trained, tokenizer)
+    return Inputs(coder, sources, later, others, parts)
 
 
 def prepare_corpus(
@@ -39,30 +88,67 @@ def prepare_corpus(
     default_vocab_size: int,
     rank: int = 0,
     size: int = 1,
+    stages: Sequence[Stage] = (),
+    config_version: int = CONFIG_VERSION,
+    launch: str | None = None,
 ) -> Corpus:
     """Every rank may call this at once: they share the work through the cache folder, with no collective.
 
+    If they pass the same `launch`, a name that is new each time, one of them lists the files for all.
     Raises UserError on each of them.
     """
-    with open_cache(data.cache_folder, rank, size) as cache:
-        # All names are checked before any long work.
-        given = load_tokenizer(tokenizer.path) if tokenizer.path else None
-        sources = find_sources(data.dataset, data, "data.dataset", cache)
-        others = find_sources(validation.dataset or [], data, "validation.dataset", cache)
-        _warn_of_overlap(sources, others)
-        parts = [find_parts(source, cache) for source in sources]
-        contents = [key_of([part.content for part in each]) for each in parts]
-        coder = given or trained_tokenizer(sources, contents, tokenizer.vocab_size or default_vocab_size, cache)
-        held_out = [_stream(other, find_parts(other, cache), coder, cache) for other in others]
-        streams = [_stream(source, each, coder, cache) for source, each in zip(sources, parts, strict=True)]
+    with open_cache(data.cache_folder, rank, size, launch) as cache:
+        inputs = find_inputs(data, tokenizer, validation, stages, default_vocab_size, cache)
+        coder, old = inputs.tokenizer, config_version == 1
+
+        def streams(sources: Sequence[Source]) -> list[Stream]:
+            return [_stream(source, inputs.parts(source), coder, cache, old=old) for source in sources]
+
+        separate, first = streams(inputs.validation), streams(inputs.train)
+        mixes = {from_step: streams(sources) for from_step, sources in inputs.stages.items()}
+        maker = Sequencer(data, coder, cache, old=old)
+        known = {stream.identity for stream in first}
+        added = {stream.identity: stream for stream in chain(*mixes.values()) if stream.identity not in known}
+
+        def corpus_of(mix: Sequence[Stream], seq_len: int) -> Corpus:
+            train = maker.training(mix, seq_len, validation.fraction)
+            if not validation.fraction:
+                return Corpus(coder, train, maker.evaluation(separate, seq_len) if separate else None)
+            also = [maker.held_out([stream], seq_len, validation.fraction) for stream in added.values()]
+            held_out = maker.evaluation(first, seq_len, validation.fraction)
+            return Corpus(coder, train, held_out, also_held_out=[each for each in also if each is not None])
+
+        corpus, changed, mix = corpus_of(first, seq_len), {}, first
+        for stage in stages:
+            if stage.dataset or stage.seq_len:
+                mix, seq_len = mixes.get(stage.from_step, mix), stage.seq_len or seq_len
+                changed[stage.from_step] = corpus_of(mix, seq_len)
     if coder.eos_id is None and coder.bos_id is None:
         logger.warning("The tokenizer has no BOS and no EOS token, so nothing marks where documents end")
-    if validation.fraction:
-        streams, held_out = _split(streams, validation.fraction)
-    for stream in streams:
-        _check_trainable(stream, seq_len, validation.fraction)
-    samples = partial(Samples, tokenizer=coder, seq_len=seq_len, mask_documents=data.mask_documents)
-    return Corpus(coder, samples(streams, shuffle=data.shuffle), samples(held_out, shuffle=False) if held_out else None)
+    return replace(corpus, stages=changed)
+
+
+def prepare_run(
+    config: JobConfig,
+    tokenizer: TokenizerSection,
+    default_vocab_size: int,
+    rank: int = 0,
+    size: int = 1,
+    launch: str | None = None,
+) -> Corpus:
+    """`prepare_corpus` for all that a config trains and validates on."""
+    return prepare_corpus(
+        config.data,
+        tokenizer,
+        config.validation,
+        seq_len=config.training.seq_len,
+        default_vocab_size=default_vocab_size,
+        rank=rank,
+        size=size,
+        stages=config.stages,
+        config_version=config.job.config_version,
+        launch=launch,
+    )
 
 
 def prepare_evaluation(
@@ -73,24 +159,18 @@ def prepare_evaluation(
     seq_len: int,
     rank: int = 0,
     size: int = 1,
+    config_version: int = CONFIG_VERSION,
+    launch: str | None = None,
 ) -> Samples:
     """What `validation` holds out, or else all of `data.dataset`. It may be shorter than one sequence."""
     validation = validation or ValidationSection()
     key = "validation.dataset" if validation.dataset else "data.dataset"
-    with open_cache(data.cache_folder, rank, size) as cache:
+    old = config_version == 1
+    with open_cache(data.cache_folder, rank, size, launch) as cache:
         sources = find_sources(validation.dataset or data.dataset, data, key, cache)
-        streams = [_stream(each, find_parts(each, cache), tokenizer, cache) for each in sources]
-    if validation.fraction:
-        _, streams = _split(streams, validation.fraction)
-    return Samples(streams, tokenizer, seq_len=seq_len, shuffle=False, mask_documents=data.mask_documents)
-
-
-def _split(streams: Sequence[Stream], fraction: float) -> tuple[list[Stream], list[Stream]]:
-    """What is trained on, and what is held out."""
-    pairs = [stream.split(fraction) for stream in streams]
-    if not (held_out := [end for _, end in pairs if end.has_targets()]):
-        raise UserError(f"validation.fraction = {fraction} holds out no targets. Raise it.")
-    return [start for start, _ in pairs], held_out
+        streams = [_stream(each, find_parts(each, cache), tokenizer, cache, old=old) for each in sources]
+        maker = Sequencer(data, tokenizer, cache, old=old)
+        return maker.evaluation(streams, seq_len, validation.fraction)
 
 
 def _warn_of_overlap(sources: Sequence[Source], held_out: Sequence[Source]) -> None:
@@ -100,27 +180,12 @@ def _warn_of_overlap(sources: Sequence[Source], held_out: Sequence[Source]) -> N
         logger.warning("%s is in validation.dataset, and is trained on too. Narrow data.dataset.", both)
 
 
-def _check_trainable(stream: Stream, seq_len: int, fraction: float) -> None:
-    after = f" after validation.fraction = {fraction}" if fraction else ""
-    if len(stream) <= seq_len:
-        raise UserError(
-            f"{stream.name} has {len(stream):,} tokens{after}, less than one sequence of {seq_len:,} and a last "
-            "target. Lower training.seq_len, or add data."
-        )
-    if not stream.has_targets():
-        raise UserError(f"{stream.name} has no targets left{after}. Lower it.")
-
-
-def _stream(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache) -> Stream:
-    shards: Sequence[Shard]
-    if source.holds_tokens:
-        shards = cache.map(lambda part: open_token_array(part, source.options.token_dtype, tokenizer, cache), parts)
-        left_out = Tally()
-    else:
-        shards, left_out = tokenise(source, parts, tokenizer, cache)
+def _stream(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache, *, old: bool) -> Stream:
+    shards, left_out = open_shards(source, parts, tokenizer, cache, old=old)
     stream = Stream.of(source.name, source.weight, [shard for shard in shards if shard.n_tokens])
     if not stream.has_targets():
         raise UserError(f"{source.name} has no targets to learn from: {str(left_out) or 'it is empty'}.")
     if str(left_out):
         logger.warning("%s: %s.", source.name, left_out)
-    return stream
+    has_examples = left_out.examples > 0 or any(shard.n_switches for shard in shards)
+    return replace(stream, has_examples=has_examples, left_out=str(left_out))

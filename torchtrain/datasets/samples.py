@@ -1,15 +1,17 @@
-"""Streams of packed documents, cut into sequences and put in order by arithmetic, so that seeking is free."""
+"""Streams of documents, made into sequences and put in order by arithmetic, so that seeking is free."""
 
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, chain, islice, pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from torchtrain.datasets.cache import key_of
+from torchtrain.datasets.packing import VERSION, Layout, Packing
 from torchtrain.datasets.tokenizer.base import Tokenizer
 from torchtrain.datasets.tokens.shards import Shard, Window
 
@@ -29,6 +31,9 @@ class Stream:
     offsets: Sequence[int]
     begin: int
     end: int
+    has_examples: bool = False  # records with responses, as opposed to plain text
+    left_out: str = ""  # what its files had that the shards have not
+    packing: Packing | None = None  # None: sequences are cut wherever they end
 
     @classmethod
     def of(cls, name: str, weight: float | None, shards: Sequence[Shard]) -> Self:
@@ -37,6 +42,16 @@ class Stream:
 
     def __len__(self) -> int:
         return self.end - self.begin
+
+    @cached_property
+    def contents(self) -> tuple[object, ...]:
+        """What decides its sequences of a given length."""
+        tokens = [shard.digest for shard in self.shards], self.begin, self.end
+        return tokens if self.packing is None else (*tokens, self.packing.rules, VERSION)
+
+    @cached_property
+    def identity(self) -> str:
+        return key_of(self.contents)
 
     def read(self, start: int, stop: int) -> Window:
         """Like a slice, it stops at the stream's end."""
@@ -55,33 +70,75 @@ class Stream:
     def has_targets(self) -> bool:
         return any(self.read(at, at + _SCAN).is_target.any() for at in range(1, len(self), _SCAN))
 
-    def split(self, fraction: float) -> tuple[Self, Self]:
-        """All but the last `fraction`, and that; cut between documents unless this moves the cut by half of either."""
+    def layout(self) -> Layout:
+        """From the shards' lists of their documents, without their tokens."""
+        starts, switches = [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
+        for shard, offset in zip(self.shards, self.offsets, strict=False):
+            if offset >= self.end or offset + shard.n_tokens <= self.begin:
+                continue
+            opens, flips = shard.boundaries()
+            starts.append(opens + (offset - self.begin))
+            # Each shard begins with targets, so one that ends without must switch back.
+            switches.append(np.append(flips, np.full(len(flips) % 2, shard.n_tokens)) + (offset - self.begin))
+        inside = np.unique(np.concatenate(starts).clip(0))
+        return Layout(inside[inside < len(self)], np.concatenate(switches).clip(0, len(self)), len(self))
+
+    def split(self, fraction: float, *, between_examples: bool = False) -> tuple[Self, Self]:
+        """All but the last `fraction`, and that. Plain text is cut inside a document if no boundary is near."""
         cut = len(self) - round(len(self) * fraction)
-        reach = min(cut // 2, (len(self) - cut) // 2, _SCAN)
-        cut = min(self.document_starts(cut - reach, cut + reach), key=lambda at: abs(at - cut), default=cut)
+        if between_examples:
+            near = self.document_starts(max(1, cut - _SCAN), cut + _SCAN)
+        else:
+            reach = min(cut // 2, (len(self) - cut) // 2, _SCAN)
+            near = self.document_starts(cut - reach, cut + reach)
+        cut = min(near, key=lambda at: abs(at - cut), default=cut)
         return replace(self, end=self.begin + cut), replace(self, begin=self.begin + cut)
 
 
+class Cursor(NamedTuple):
+    """A place in the endless order of a source's sequences."""
+
+    order: int  # with the seed, it picks each epoch's shuffle
+    turns: int = 0  # sequences that were taken already
+
+
+class Draw(NamedTuple):
+    """One sequence: ranges of one source's tokens."""
+
+    source: int
+    ranges: list[tuple[int, int]]
+
+
 class Samples:
-    """The sequences of one or more streams. Sequence i of a stream predicts its tokens i x seq_len + 1 onwards."""
+    """The sequences of one or more streams.
+
+    Sequence i of a stream predicts its tokens i x seq_len + 1 onwards, unless the stream has a packing of whole
+    examples. With `mask_documents=None`, just those examples are masked.
+    """
 
     def __init__(
-        self, streams: Sequence[Stream], tokenizer: Tokenizer, *, seq_len: int, shuffle: bool, mask_documents: bool
+        self,
+        streams: Sequence[Stream],
+        tokenizer: Tokenizer,
+        *,
+        seq_len: int,
+        shuffle: bool,
+        mask_documents: bool | None,
     ) -> None:
         self.streams = streams
         self.tokenizer = tokenizer
         self.seq_len = seq_len
         self.shuffle = shuffle
-        self.mask_documents = mask_documents
-        self.n_tokens = sum(map(len, streams))
-        self._lengths = [-(-(len(stream) - 1) // seq_len) for stream in streams]
+        self._masked = [s.packing is not None if mask_documents is None else mask_documents for s in streams]
+        self.mask_documents = any(self._masked)
+        self.n_tokens = sum(len(s) if s.packing is None else s.packing.counts.tokens for s in streams)
+        self._lengths = [-(-(len(s) - 1) // seq_len) if s.packing is None else len(s.packing) for s in streams]
         self._offsets = [0, *accumulate(self._lengths)]
         total = sum(stream.weight or 0 for stream in streams)
         # Whole numbers keep the interleaving exact at any position.
         shares = [max(1, round(stream.weight / total * 10**9)) for stream in streams if stream.weight]
         self._weights = shares or self._lengths
-        contents = [([shard.digest for shard in stream.shards], stream.begin, stream.end) for stream in streams]
+        contents = [stream.contents for stream in streams]
         self.fingerprint = key_of(tokenizer.fingerprint, contents, shares if len(streams) > 1 else [])
 
     def __len__(self) -> int:
@@ -92,25 +149,62 @@ class Samples:
         each = zip(self.streams, self._weights, self._lengths, strict=True)
         return [(stream.name, n_sequences * weight / sum(self._weights) / length) for stream, weight, length in each]
 
-    def at_position(self, position: int, seed: int) -> Window:
-        """The training sequence that comes after `position` others, with one token more for its last target."""
+    @property
+    def is_remote(self) -> bool:
+        return any(stream.shards[0].is_remote for stream in self.streams)
+
+    def indices(self, source: int) -> range:
+        """A source's sequences, as `at_index` counts them."""
+        return range(self._offsets[source], self._offsets[source + 1])
+
+    def turns(self, n_sequences: int) -> list[int]:
+        """How many of the first so many training sequences each source gives."""
+        rest, turns = sum(self._weights), []
+        for weight in self._weights:
+            turns.append(n_sequences * weight // rest)
+            n_sequences, rest = n_sequences - turns[-1], rest - weight
+        return turns
+
+    def draw(self, position: int, seed: int, cursors: Sequence[Cursor] = (), *, wrap: bool = True) -> Draw:
+        """The training sequence that comes after `position` others, where the sources go on from `cursors`."""
         source, turns = interleave(position, self._weights)
-        epoch, index = divmod(turns, self._lengths[source])
+        cursor = cursors[source] if cursors else Cursor(source)
+        epoch, index = divmod(cursor.turns + turns, self._lengths[source])
         if self.shuffle:
-            index = permute(index, self._lengths[source], f"{seed} {source} {epoch}")
-        window = self._read(source, index)
-        if missing := self.seq_len + 1 - len(window.tokens):
+            index = permute(index, self._lengths[source], f"{seed} {cursor.order} {epoch}")
+        ranges = self._ranges(source, index)
+        missing = self.seq_len + 1 - (ranges[0][1] - ranges[0][0])
+        if wrap and missing and self.streams[source].packing is None:
             # The last sequence is filled from the stream's start, which neither drops the tail nor pads a batch.
-            window = Window.join([window, self.streams[source].read(0, missing)])
-        return window
+            ranges.append((0, missing))
+        return Draw(source, ranges)
+
+    def at_position(self, position: int, seed: int) -> Window:
+        return self.read(self.draw(position, seed))
 
     def at_index(self, index: int) -> Window:
         """A sequence in stored order. The last one of a stream may be short."""
         source = bisect_right(self._offsets, index) - 1
-        return self._read(source, index - self._offsets[source])
+        return self.read(Draw(source, self._ranges(source, index - self._offsets[source])))
 
-    def _read(self, source: int, index: int) -> Window:
-        return self.streams[source].read(index * self.seq_len, (index + 1) * self.seq_len + 1)
+    def read(self, draw: Draw) -> Window:
+        """The sequence's tokens, and one more for its last target."""
+        stream = self.streams[draw.source]
+        windows = [stream.read(start, stop) for start, stop in draw.ranges]
+        if stream.packing is not None:
+            for window in windows:
+                window.opens[0], window.is_target[0] = True, False
+            if sum(len(window.tokens) for window in windows) <= self.seq_len:
+                windows.append(Window(np.zeros(1, np.int64), np.zeros(1, bool), np.zeros(1, bool)))
+        window = Window.join(windows)
+        if self.mask_documents and not self._masked[draw.source]:  # plain text reads as it does without the others
+            window.opens[:] = False
+        return window
+
+    def _ranges(self, source: int, index: int) -> list[tuple[int, int]]:
+        if (packing := self.streams[source].packing) is not None:
+            return packing.ranges(index)
+        return [(index * self.seq_len, min((index + 1) * self.seq_len + 1, len(self.streams[source])))]
 
 
 def permute(index: int, n: int, key: str) -> int:

@@ -1,18 +1,27 @@
 """All that a run knows of its data: how many steps it has, and what each of them is fed."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from uuid import uuid4
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtrain.checkpoint.changes import refuse_other_data
+from torchtrain.checkpoint.changes import REPLACED, data_key, fingerprints_of, refuse_other_data
 from torchtrain.checkpoint.find import Found
 from torchtrain.config import JobConfig
 from torchtrain.config.reading import TokenizerSection
-from torchtrain.datasets import MicroBatch, prepare_corpus, train_batches, validation_batches
+from torchtrain.datasets import MicroBatch, validation_batches
+from torchtrain.datasets.corpus import prepare_run
+from torchtrain.datasets.course import Course
+from torchtrain.parallelisms.mesh import data_rank_and_size
 from torchtrain.runtime.peers import Peers
 
 logger = logging.getLogger(__name__)
+
+Batches = Iterator[list[MicroBatch]]  # one rank's micro-batches, for each global batch
+Figures = dict[str, float]
 
 
 class Feed:
@@ -33,54 +42,95 @@ class Feed:
         branch: bool = False,
     ) -> None:
         self._config, training = config, config.training
+        self._context_degree = getattr(config.parallelism, "context_parallel_degree", 1)
+        launch = peers.from_first(uuid4().hex)
         with peers.together("prepare the data", patient=True):
-            sizes = {"seq_len": training.seq_len, "default_vocab_size": default_vocab_size}
-            corpus = prepare_corpus(
-                config.data, tokenizer, config.validation, rank=peers.rank, size=peers.size, **sizes
-            )
-        self.corpus = corpus
-        self.fingerprints = {"tokenizer": corpus.tokenizer.fingerprint, "data": corpus.train.fingerprint}
-        validation = "" if corpus.validation is None else corpus.validation.fingerprint
+            self.corpus = prepare_run(config, tokenizer, default_vocab_size, peers.rank, peers.size, launch)
+        self.fingerprints = fingerprints_of(self.corpus)
+        validation = "" if self.corpus.validation is None else self.corpus.validation.fingerprint
         peers.check_same_data(self.fingerprints | {"validation data": validation})
+        saved, replaced = found.manifest if found else None, []
         if found:
-            refuse_other_data(found.path, found.manifest, config, self.fingerprints)
-        saved = found.manifest.config.training.global_batch_size if found else None
-        training.global_batch_size = self._batch_size = training.sequences_a_step(dp, saved)
-        self._step, self._position = (
-            (found.manifest.progress.step, found.manifest.progress.samples) if found else (0, 0)
-        )
+            replaced = refuse_other_data(found.path, found.manifest, config, self.fingerprints, branch=branch)
+            if any(found.manifest.fingerprints.get(data_key(step)) != REPLACED for step in replaced):
+                logger.warning(
+                    "the data has changed since that checkpoint, so the new stage starts it in a fresh order"
+                )
+            self.fingerprints |= dict.fromkeys(map(data_key, replaced), REPLACED)
+        saved_size = saved.config.training.global_batch_size if saved else None
+        training.global_batch_size = training.sequences_a_step(dp // self._context_degree, saved_size)
+        self._course = Course(config, self.corpus, training.global_batch_size, saved and saved.progress, replaced)
+        self._timeline, training.steps = self._course.timeline, self._course.steps
+        governing = [s for s in config.stages if s.global_batch_size and s.from_step <= self._timeline.taken + 1]
+        if governing and saved_size not in (None, training.global_batch_size):
+            logger.warning(
+                f"training.global_batch_size has no effect any more: the stage from step {governing[-1].from_step} "
+                "sets the batch size. Add another stage to change it"
+            )
 
     def batch_size(self, step: int) -> int:
-        return self._batch_size
+        return self._timeline.batch_size(step)
 
     def seq_len(self, step: int) -> int:
-        return self._config.training.seq_len
+        return self._timeline.stage(step).seq_len
 
-    def train_batches(self, mesh: DeviceMesh) -> Iterator[list[MicroBatch]]:
-        """This rank's micro-batches of each step that is still to come."""
-        seed = self._config.training.seed
-        return train_batches(self.corpus.train, seed=seed, start=self._position, **self._share(mesh))
+    def train_batches(self, mesh: DeviceMesh) -> Batches:
+        """For each step that is still to come."""
+        rank, size = data_rank_and_size(mesh, self._context_degree)
+        return self._course.batches(self._config.training.micro_batch_size, rank, size)
 
-    def validation_batches(self, step: int, mesh: DeviceMesh) -> Iterator[list[MicroBatch]]:
-        assert self.corpus.validation is not None
-        return validation_batches(self.corpus.validation, steps=self._config.validation.steps, **self._share(mesh))
+    def validate(self, step: int, mesh: DeviceMesh, measure: Callable[[Batches], Figures | None]) -> Figures | None:
+        """The figures of `measure`, and with several sources each one's loss too. None as soon as it gives None."""
+        corpus = self.corpus.at_step(step)
+        samples, batches = corpus.validation, self._validation_batches(step, mesh)
+        assert samples is not None
+        if len(samples.streams) == 1 and not corpus.also_held_out:
+            return measure(batches(samples))
+        row, loss_sum, count = {}, 0.0, 0
+        sources = [(samples, i) for i in range(len(samples.streams))] + [(each, 0) for each in corpus.also_held_out]
+        for each, i in sources:
+            if (figures := measure(batches(each, source=i))) is None:
+                return None
+            if figures["val_tokens"]:  # validation.steps may pass a small source by
+                key = f"val_loss/{each.streams[i].name}"
+                row[f"{key} ({len(row) + 1})" if key in row else key] = figures["val_loss"]
+                if each is samples:
+                    loss_sum += figures["val_loss"] * figures["val_tokens"]
+                    count += int(figures["val_tokens"])
+        loss = loss_sum / count if count else math.nan
+        return {
+            "val_loss": loss,
+            "val_perplexity": math.inf if loss > 700 else math.exp(loss),
+            "val_tokens": count,
+        } | row
 
-    def validate(
-        self, step: int, mesh: DeviceMesh, measure: Callable[[Iterator[list[MicroBatch]]], dict[str, float] | None]
-    ) -> dict[str, float] | None:
-        """The validation figures after `step`. None as soon as `measure` gives None."""
-        return measure(self.validation_batches(step, mesh))
-
-    def log_start(self, mesh: DeviceMesh) -> None:
-        training, train = self._config.training, self.corpus.train
-        passes = train.epochs(self._position + max(0, training.steps - self._step) * self._batch_size)
-        alike = len({f"{n:.3g}" for _, n in passes}) == 1  # as they are unless the sources have weights
-        epochs = f"{passes[0][1]:.3g} epochs" if alike else ", ".join(f"{n:.3g} epochs of {name}" for name, n in passes)
-        logger.info(
-            f"data: {train.n_tokens:,} tokens, vocabulary {self.corpus.tokenizer.vocab_size:,}; "
-            f"{training.steps} steps of {self._batch_size} x {training.seq_len} make {epochs}"
+    def _validation_batches(self, step: int, mesh: DeviceMesh) -> Callable[..., Batches]:
+        rank, size = data_rank_and_size(mesh, self._context_degree)
+        return partial(
+            validation_batches,
+            global_batch_size=self._timeline.stage(step).global_batch_size,
+            micro_batch_size=self._config.training.micro_batch_size,
+            steps=self._config.validation.steps,
+            rank=rank,
+            size=size,
         )
 
-    def _share(self, mesh: DeviceMesh) -> dict:
-        sizes = {"global_batch_size": self._batch_size, "micro_batch_size": self._config.training.micro_batch_size}
-        return sizes | {"rank": mesh["dp"].get_local_rank(), "size": mesh["dp"].size()}
+    def log_start(self, mesh: DeviceMesh) -> None:
+        for line in self._course.describe():
+            logger.info(line)
+        for stage in self._config.stages:
+            if stage.from_step > self._course.steps:
+                logger.warning(
+                    f"the stage from step {stage.from_step} never begins: the run has {self._course.steps} steps"
+                )
+        _, size = data_rank_and_size(mesh, self._context_degree)
+        coming = [
+            self._timeline.taken + 1,
+            *(s.from_step for s in self._config.stages if s.from_step > self._timeline.taken),
+        ]
+        smallest = min(self._timeline.stage(step).global_batch_size for step in coming)
+        if smallest < size:
+            logger.warning(
+                f"a global batch of {smallest} sequences is shared by {size} dp ranks, so {size - smallest} of them "
+                "compute only padding. Raise training.global_batch_size, or use more tensor or context parallelism"
+            )

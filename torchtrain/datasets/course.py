@@ -1,0 +1,132 @@
+"""The sequences of each step of a run, through all of its stages. Any step's are found without reading earlier ones."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+from math import ceil
+
+from torchtrain.config import JobConfig
+from torchtrain.config.stages import Past, Timeline
+from torchtrain.datasets.batches import MicroBatch, micro_batches, share
+from torchtrain.datasets.corpus import Corpus
+from torchtrain.datasets.fetching import fetch_ahead
+from torchtrain.datasets.samples import Cursor, Draw, Samples
+from torchtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Leg:
+    """Steps that take turns among the same sources, with the same weights and sequence length."""
+
+    from_step: int
+    position: int  # the sequences before them
+    samples: Samples
+    cursors: list[Cursor]  # where each source goes on
+
+
+class Course:
+    """`replaced` has the first steps of past stages whose data has changed since. They count as having read nothing."""
+
+    def __init__(
+        self,
+        config: JobConfig,
+        corpus: Corpus,
+        batch_size: int,
+        past: Past | None = None,
+        replaced: Collection[int] = (),
+    ) -> None:
+        self._seed, self._exact = config.training.seed, config.training.epochs is not None
+        self.timeline = Timeline(config, batch_size, past, _sequences_in_epochs(config, corpus.train))
+        assert self.timeline.steps is not None
+        self.steps: int = self.timeline.steps
+        self.legs: list[Leg] = []
+        self._replaced = replaced
+        # A source is known by its content, wherever it lies and whichever place it has in a stage's list.
+        cursors: dict[tuple[str, int], Cursor] = {}
+        for from_step, stage in corpus.by_stage().items():
+            position, last = self.timeline.position(from_step), self.legs[-1] if self.legs else None
+            if last and last.from_step not in replaced:
+                if (last.samples.fingerprint, last.samples.seq_len) == (stage.train.fingerprint, stage.train.seq_len):
+                    continue
+                for name, turns in zip(_names(last.samples), last.samples.turns(position - last.position), strict=True):
+                    cursors[name] = cursors[name]._replace(turns=cursors[name].turns + turns)
+            names = _names(stage.train)
+            if from_step in replaced:  # its orders stay used up, so that no later source repeats one
+                names = [(f"replaced at {from_step}", i) for i in range(len(names))]
+            here = [cursors.setdefault(name, Cursor(order=len(cursors))) for name in names]
+            self.legs.append(Leg(from_step, position, stage.train, here))
+
+    def leg(self, step: int) -> Leg:
+        return next(leg for leg in reversed(self.legs) if leg.from_step <= step)
+
+    def draws(self, step: int, rows: range | None = None) -> list[Draw]:
+        """The sequences of a step's global batch, or those rows of it."""
+        if (leg := self.leg(step)).from_step in self._replaced:
+            raise UserError(f"the data of step {step} has changed since that step, so its batch is no longer known.")
+        first = self.timeline.position(step) - leg.position
+        rows = range(self.timeline.batch_size(step)) if rows is None else rows
+        return [leg.samples.draw(first + row, self._seed, leg.cursors, wrap=not self._exact) for row in rows]
+
+    def batches(self, micro_batch_size: int | None, rank: int, size: int) -> Iterator[list[MicroBatch]]:
+        """One rank's micro-batches, for each step that is still to come."""
+        timeline, steps = self.timeline, range(self.timeline.taken + 1, self.steps + 1)
+
+        def mine(step: int) -> list[tuple[Samples, Draw]]:
+            rows, samples = share(range(timeline.batch_size(step)), rank, size), self.leg(step).samples
+            return [(samples, draw) for draw in self.draws(step, rows)]
+
+        is_remote = any(leg.samples.is_remote for leg in self.legs)
+        with closing(fetch_ahead(lambda item: Samples.read(*item), map(mine, steps), is_remote=is_remote)) as reads:
+            for step, windows in zip(steps, reads, strict=True):
+                # A short last batch has the shape of the others, which spares a compiled model another compilation.
+                most = ceil(timeline.stage(step).global_batch_size / size)
+                yield micro_batches(self.leg(step).samples, windows, most, micro_batch_size)
+
+    def describe(self) -> list[str]:
+        """A line for each stage that has steps."""
+        timeline, last = self.timeline, max(self.steps, self.timeline.taken)
+        firsts = sorted({stage.from_step for stage in timeline.stages if stage.from_step <= last})
+        lines, seen = [], set()
+        for first, end in pairwise([*firsts, last + 1]):
+            stage, samples = timeline.stage(first), self.leg(first).samples
+            passes = samples.epochs(timeline.position(end) - timeline.position(first))
+            alike = len({f"{n:.3g}" for _, n in passes}) == 1  # as they are unless the sources have weights
+            epochs = ", ".join(f"{n:.3g} epochs of {name}" for name, n in passes)
+            sizes = f"{end - first} steps of {stage.global_batch_size} x {stage.seq_len}"
+            line = f"{sizes} make {f'{passes[0][1]:.3g} epochs' if alike and len(firsts) == 1 else epochs}"
+            if packings := [stream.packing for stream in samples.streams if stream.packing is not None]:
+                padding = sum(packing.padding * len(packing) for packing in packings) / sum(map(len, packings))
+                line += f"; examples stay whole, with {padding:.1%} padding"
+            if first == 1:
+                lines.append(f"data: {samples.n_tokens:,} tokens, vocabulary {samples.tokenizer.vocab_size:,}; {line}")
+            else:
+                fresh = "" if stage.seq_len in seen else "; the new sequence length starts a fresh order of the data"
+                lines.append(f"stage from step {first}: {line}{fresh}")
+            seen.add(stage.seq_len)
+        return lines
+
+
+def _names(samples: Samples) -> list[tuple[str, int]]:
+    """A source that is listed twice has two orders."""
+    seen: Counter[str] = Counter()
+    names = []
+    for stream in samples.streams:
+        name = f"{stream.identity} {samples.seq_len}"
+        names.append((name, seen[name]))
+        seen[name] += 1
+    return names
+
+
+def _sequences_in_epochs(config: JobConfig, samples: Samples) -> int | None:
+    if (epochs := config.training.epochs) is None:
+        return None
+    if any(stage.dataset or stage.seq_len for stage in config.stages):
+        reason = "stages change the data or the sequence length"
+    elif len(samples.streams) > 1 and samples.streams[0].weight:
+        reason = "the sources have weights, and so each has its own number of epochs"
+    else:
+        return ceil(Fraction(str(epochs)) * len(samples))
+    raise UserError(f"training.epochs has no one meaning where {reason}. Set training.tokens or training.steps.")
