@@ -213,10 +213,17 @@ def test_a_clone_of_c4_gives_its_english_training_files(load, tmp_path):
     assert load(text, "--training.dataset mine.txt").data.dataset == "mine.txt"
 
 
+@pytest.mark.parametrize("section", ["parallelism", "experimental"])
+@pytest.mark.parametrize(("shards", "dp"), [(3, 24), (-1, -1)])
+def test_torchtitans_context_degree_is_an_axis_of_its_own_and_here_a_part_of_dp(load, section, shards, dp):
+    flags = f"--parallelism.data_parallel_shard_degree {shards} --parallelism.data_parallel_replicate_degree 2"
+    degrees = load(LLAMA3 + f"{section}.context_parallel_degree = 4", flags).parallelism
+    assert (degrees.data_parallel_degree, degrees.context_parallel_degree) == (dp, 4)
+
+
 def test_all_that_we_lack_is_refused_by_name_in_one_message(load, path):
     lines = [
         "parallelism.pipeline_parallel_degree = 2",
-        "experimental.context_parallel_degree = 4",
         "parallelism.expert_parallel_degree = 8",
         'model.converters = ["float8"]',
         "quantize.linear.float8.enable_fsdp_float8_all_gather = true",

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtrain.config import JobConfig
 from torchtrain.errors import UserError
+from torchtrain.parallelisms.context import check_split
 
 BuildModel = Callable[[JobConfig, int, DeviceMesh], nn.Module]
 
@@ -26,6 +27,7 @@ def build_own_model(
     model = build(config, vocab_size, mesh)
     if not isinstance(model, nn.Module):
         raise UserError(f"the function that builds the model returned {type(model).__name__}, not an nn.Module.")
+    check_split(model, config.parallelism.context_parallel_degree)
     for name, p in model.named_parameters():
         if p.requires_grad and mesh["dp"].size() > 1 and not (isinstance(p, DTensor) and _spans_dp(p, mesh)):
             raise UserError(f"{name} is not sharded over dp, so each rank would train its own. Call apply_fsdp.")

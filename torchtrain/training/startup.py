@@ -24,6 +24,7 @@ from torchtrain.checkpoint.save import Saver
 from torchtrain.checkpoint.store import Store
 from torchtrain.checkpoint.tensors import model_state, read_tensors, saved_names
 from torchtrain.config import JobConfig, dump_config
+from torchtrain.config.degrees import check_context
 from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import Corpus, Tokenizer
 from torchtrain.errors import UserError
@@ -102,6 +103,8 @@ def start_run(
         if config.model.init_from and not found:  # a resumed run has all that it needs in its own checkpoint
             source = open_source(config.model.init_from, peers, own_model=build is not None)
         shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None, branch=branch)
+        if not build:
+            check_context(config.parallelism.context_parallel_degree, dims.dp, shape.n_heads, dims.tp)
         feed = Feed(config, tokenizer, shape.vocab_size, dims.dp, found, peers, branch=branch)
         manifest = _make_manifest(config, shape, feed, found, source, peers, branch=branch)
 
@@ -270,6 +273,8 @@ def _log_start(run: Run) -> None:
     precision = str(compute_dtype(training.precision, run.device.type)).removeprefix("torch.")
     replicas = config.parallelism.data_parallel_replicate_degree
     hybrid = f" in {replicas} replicas" if replicas > 1 else ""
+    if (context := config.parallelism.context_parallel_degree) > 1:
+        hybrid += f", each sequence split over {context} dp ranks"
     logger.info(f"mesh: dp {dp} x tp {tp}{hybrid}, device: {device_name(run.device)}, precision: {precision}")
     name = run.manifest.own_model or config.model.init_from or config.model.flavor
     logger.info(f"model: {name}, {sum(p.numel() for p in run.model.parameters()):,} parameters")

@@ -1,5 +1,6 @@
 """Keys whose values must be translated too."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -44,8 +45,10 @@ def _compile(enable: bool, given: Given) -> dict[str, Any]:
 
 
 def _shard_degree(degree: int, given: Given) -> dict[str, Any]:
-    replicas = given.get("parallelism.data_parallel_replicate_degree", 1)
-    return {"parallelism.data_parallel_degree": degree * replicas if degree > 0 and type(replicas) is int else degree}
+    # Our dp also counts the replicas, and the ranks that share a sequence.
+    others = [given.get(f"parallelism.{name}_degree", 1) for name in ("data_parallel_replicate", "context_parallel")]
+    factor = math.prod(other for other in others if type(other) is int)
+    return {"parallelism.data_parallel_degree": degree * factor if degree > 0 else degree}
 
 
 def _timeout(seconds: int, given: Given) -> dict[str, Any]:
@@ -116,7 +119,7 @@ CONVERTED = {
     "compile.components": Conversion((list, str), _COMPILE),
     "lr_scheduler.total_steps": _same_as("training.steps", "schedule of another length than the run"),
     "parallelism.data_parallel_shard_degree": Conversion(
-        (int,), "`parallelism.data_parallel_degree`: this times the replicate degree, or -1", _shard_degree
+        (int,), "`parallelism.data_parallel_degree`: this times the replicate and context degrees, or -1", _shard_degree
     ),
     "parallelism.fsdp_reshard_after_forward": Conversion(
         (str,),

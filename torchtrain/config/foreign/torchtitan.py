@@ -66,7 +66,7 @@ _SHARED = {
     *(f"training.{name}" for name in ("steps", "seq_len", "global_batch_size", "max_norm")),
     *("training.seed", "training.compile", "training.deterministic"),
     *(f"lr_scheduler.{name}" for name in ("warmup_steps", "decay_type", "min_lr_factor")),
-    *(f"parallelism.{name}_degree" for name in ("data_parallel_replicate", "tensor_parallel")),
+    *(f"parallelism.{name}_degree" for name in ("data_parallel_replicate", "context_parallel", "tensor_parallel")),
     *(f"checkpoint.{name}" for name in ("enable", "folder", "interval", "interval_type", "keep_latest_k", "load_step")),
 }
 _MARCH_2024 = {*MARCH_2024, "training.checkpoint_folder", "training.enable_selective_ac"}

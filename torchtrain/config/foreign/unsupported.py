@@ -32,7 +32,6 @@ _FLOAT8 = ("enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for
 
 LIMITED = {
     **_only(1, "pipeline parallelism", "parallelism.pipeline_parallel_degree"),
-    **_only(1, "context parallelism", "parallelism.context_parallel_degree"),
     **_only(1, "expert parallelism", "parallelism.expert_parallel_degree", "parallelism.expert_tensor_parallel_degree"),
     **_only(False, "asynchronous tensor parallelism", "parallelism.enable_async_tensor_parallel"),
     **_only([], "float8 or other converter", "model.converters"),
