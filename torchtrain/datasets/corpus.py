@@ -62,7 +62,7 @@ def find_inputs(
     tokenizer = located_tokenizer(tokenizer, data, cache)
     coder = open_tokenizer(tokenizer) if tokenizer.path else None
     sources = find_sources(data.dataset, data, "data.dataset", cache)
-    later = {s.from_step: find_sources(s.dataset, data, "data.dataset", cache) for s in stages if s.dataset}
+    later = {s.from_step: find_sources(s.dataset, data, "stages.dataset", cache) for s in stages if s.dataset}
     others = find_sources(validation.dataset or [], data, "validation.dataset", cache)
     _warn_of_overlap([*sources, *chain(*later.values())], others)
     found: dict[int, list[Part]] = {}

@@ -42,7 +42,7 @@ class Feed:
         branch: bool = False,
     ) -> None:
         self._config, training = config, config.training
-        self._context_degree = getattr(config.parallelism, "context_parallel_degree", 1)
+        self._context_degree = config.parallelism.context_parallel_degree
         launch = peers.from_first(uuid4().hex)
         with peers.together("prepare the data", patient=True):
             self.corpus = prepare_run(config, tokenizer, default_vocab_size, peers.rank, peers.size, launch)

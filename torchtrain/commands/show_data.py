@@ -1,0 +1,234 @@
+"""`torchtrain data`: what a config or a run trains on. It needs no model, and writes only to the token cache."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchtrain.checkpoint.changes import fingerprints_of, refuse_other_data, refuse_other_run
+from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, read_manifest
+from torchtrain.checkpoint.named import checkpoint_at, is_checkpoint, names_best
+from torchtrain.config import JobConfig, load_config
+from torchtrain.config.flags import parse_flags
+from torchtrain.config.reading import TokenizerSection
+from torchtrain.datasets import NO_TARGET, Corpus, Samples, Tokenizer
+from torchtrain.datasets.batches import micro_batches
+from torchtrain.datasets.corpus import prepare_run
+from torchtrain.datasets.course import Course
+from torchtrain.datasets.packing import Layout
+from torchtrain.datasets.samples import Stream
+from torchtrain.errors import UserError, printable
+
+_MOST_SCANNED = 1 << 25  # tokens of plain text whose documents are measured
+# What stands around targets, and around special tokens.
+_MARKS = {"pipe": (("[[", "]]"), ("{{", "}}")), "terminal": (("\x1b[32m", "\x1b[39m"), ("\x1b[7m", "\x1b[27m"))}
+_LEGEND = {
+    "pipe": "Targets are in [[ ]], and special tokens in {{ }}.",
+    "terminal": "\x1b[32mTargets are green\x1b[39m, and \x1b[7mspecial tokens inverted\x1b[27m.",
+}
+
+
+def show_data(arguments: Sequence[str], step: int | None = None, *, as_json: bool = False) -> None:
+    """`arguments` are a CONFIG or a RUN, and flags."""
+    config, checkpoint = _config_and_checkpoint(arguments)
+    corpus, course = _open(config, checkpoint, needs_batches=step is not None)
+    if step is None:
+        summary = summarise(corpus, course)
+        lines = [json.dumps(summary)] if as_json else [*course.describe(), *_summary_lines(summary)]
+        print(printable("\n".join(lines)))
+        return
+    if step > (last := max(course.steps, course.timeline.taken)):
+        raise UserError(f"--step {step} is after the run's last step, which is {last}.")
+    sequences = list(_sequences(course, step))
+    if as_json:
+        print(json.dumps([{key: each[key] for key in ("source", "tokens", "targets")} for each in sequences]))
+        return
+    style = "terminal" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else "pipe"
+    print(f"Step {step}. {_LEGEND[style]}")
+    for i, each in enumerate(sequences, 1):
+        n_targets, padding = sum(t != NO_TARGET for t in each["targets"]), len(each["tokens"]) - each["length"]
+        counts = f"{n_targets:,} targets" + f", {padding:,} positions of padding" * (padding > 0)
+        print(f"\n=== sequence {i} of {len(sequences)}, from {printable(each['source'])}: {counts}")
+        print("\n--- next document\n".join(_documents(each, corpus.tokenizer, style)))
+
+
+def _config_and_checkpoint(arguments: Sequence[str]) -> tuple[JobConfig, Path | None]:
+    """The checkpoint knows how the steps so far were batched."""
+    name, flags = parse_flags(arguments)
+    place = Path(name or "").expanduser()
+    if name is None or not (place.is_dir() or names_best(name)):
+        config = load_config(arguments)
+        trunk = config.checkpoint.branch_from
+        if trunk and not (checkpoint := checkpoint_at(Path(trunk).expanduser())):
+            raise UserError(
+                f'checkpoint.branch_from = "{trunk}" has no checkpoint. Name a dump folder or a checkpoint.'
+            )
+        return config, checkpoint if trunk else None
+    checkpoint = checkpoint_at(place)
+    if (place / "config.toml").is_file() and not is_checkpoint(place):
+        # The newest start may have changed the config, and not have saved yet.
+        config = load_config(place / "config.toml", flags)
+        if checkpoint is None and config.checkpoint.branch_from:
+            checkpoint = checkpoint_at(Path(config.checkpoint.branch_from).expanduser())
+    elif checkpoint:
+        tables = read_manifest(checkpoint).config.model_dump(exclude_none=True)
+        keys = {name: tables.pop(name) for name in ("extra", "stages")}
+        keys |= {f"{section}.{key}": value for section, table in tables.items() for key, value in table.items()}
+        config = load_config(overrides=keys | flags)
+    else:
+        raise UserError(f"{name} has no config.toml and no checkpoint. Name a config file, a run or a checkpoint.")
+    # Someone else's run must not choose a new place to write to on this machine.
+    if "data.cache_folder" not in flags and not Path(config.data.cache_folder or "", "v1").expanduser().is_dir():
+        config.data.cache_folder = None
+    return config, checkpoint
+
+
+def _open(config: JobConfig, checkpoint: Path | None, *, needs_batches: bool) -> tuple[Corpus, Course]:
+    if checkpoint is None:
+        batch_size = _first_batch_size(config, needs_batches)
+        corpus = prepare_run(config, *tokenizer_of_config(config))
+        return corpus, Course(config, corpus, batch_size)
+    saved = read_manifest(checkpoint)
+    config.job.config_version = min(config.job.config_version, saved.config.job.config_version)
+    corpus = prepare_run(config, TokenizerSection(path=str(checkpoint / TOKENIZER_FOLDER)), saved.shape.vocab_size)
+    try:
+        refuse_other_run(checkpoint, saved, config, saved.shape, branch=True)
+        replaced = refuse_other_data(checkpoint, saved, config, fingerprints_of(corpus))
+    except UserError as error:
+        raise UserError(f"this is not the data that the run was trained on. Training would say: {error}") from None
+    batch_size = config.training.sequences_a_step(1, saved.config.training.global_batch_size)
+    return corpus, Course(config, corpus, batch_size, saved.progress, replaced)
+
+
+def tokenizer_of_config(config: JobConfig) -> tuple[TokenizerSection, int]:
+    """And the size of one that is trained, where the config names none."""
+    if config.model.init_from is None or config.tokenizer.path:
+        return config.tokenizer, config.model.shape().vocab_size if config.model.init_from is None else 0
+    from torchtrain.pretrained.model_source import tokenizer_of  # imports torch, which is not needed otherwise
+
+    return config.tokenizer.model_copy(update={"path": str(tokenizer_of(config.model.init_from))}), 0
+
+
+def _first_batch_size(config: JobConfig, must_be_exact: bool) -> int:
+    training, degrees = config.training, config.parallelism
+    is_open = training.global_batch_size is None and training.micro_batch_size and degrees.data_parallel_degree == -1
+    if is_open and must_be_exact:
+        raise UserError(
+            "this config's batch size is training.micro_batch_size x dp, which is known only when it runs. "
+            "Pass --training.global_batch_size, or name the run's folder."
+        )
+    return training.sequences_a_step(max(1, degrees.data_parallel_degree // degrees.context_parallel_degree))
+
+
+def summarise(corpus: Corpus, course: Course) -> dict[str, Any]:
+    """A source has an entry for each stage that changes the data or the sequence length, and for what is held out."""
+    sources = []
+    for from_step, stage in corpus.by_stage().items():
+        uses = [("training", stage.train), *(("validation", each) for each in (stage.validation, *stage.also_held_out))]
+        for use, samples in uses:
+            for i in range(len(samples.streams) if samples is not None else 0):
+                assert samples is not None
+                sources.append({"use": use, "from_step": from_step} | _source_figures(samples, i))
+    tokens = course.timeline.tokens(course.steps)
+    return {"steps": course.steps, "tokens": tokens, "vocabulary": corpus.tokenizer.vocab_size, "sources": sources}
+
+
+def _source_figures(samples: Samples, source: int) -> dict[str, Any]:
+    stream, n_sequences = samples.streams[source], len(samples.indices(source))
+    layout = stream.layout() if stream.packing is not None or stream.has_examples else _scanned(stream)
+    lengths = np.diff(layout.starts, append=layout.n_tokens)
+    quantiles = np.quantile(lengths, [0, 0.5, 0.95, 1], method="inverted_cdf").tolist()
+    figures = {
+        "source": stream.name,
+        "weight": stream.weight,
+        "packing": "split" if stream.packing is None else "whole",
+        "seq_len": samples.seq_len,
+        "sequences": n_sequences,
+        "tokens": len(stream),
+        "measured_tokens": layout.n_tokens,
+        "documents": len(lengths),
+        "lengths": dict(zip(("shortest", "median", "p95", "longest"), map(int, quantiles), strict=True)),
+        "target_share": float(layout.targets(np.array([-1]), np.array([layout.n_tokens]))[0]) / layout.n_tokens,
+        "padding": 0.0,
+        "dropped": 0,
+        "truncated": 0,
+        "without_targets": 0,
+        "left_out": stream.left_out,
+    }
+    if (packing := stream.packing) is not None:
+        figures |= {"padding": packing.padding, "without_targets": packing.counts.no_targets}
+        figures["truncated" if packing.rules.truncate else "dropped"] = packing.counts.too_long
+    return figures
+
+
+def _scanned(stream: Stream) -> Layout:
+    """Of the start of plain text, which may be far too long to go through."""
+    start = replace(stream, end=min(stream.end, stream.begin + _MOST_SCANNED))
+    return Layout(np.array([0, *start.document_starts(1, len(start))]), np.zeros(0, np.int64), len(start))
+
+
+def _summary_lines(summary: dict[str, Any]) -> Iterator[str]:
+    for each in summary["sources"]:
+        when = f" from step {each['from_step']}" * (each["from_step"] > 1)
+        weight = f", weight {each['weight']:g}" if each["weight"] and each["use"] == "training" else ""
+        yield f"\n{each['source']} ({each['use']}{when}{weight})"
+        sample = f" in the first {each['measured_tokens']:,} tokens" * (each["measured_tokens"] < each["tokens"])
+        yield f"  tokens     {each['tokens']:,}, of which {each['target_share']:.1%} are targets"
+        yield f"  documents  {each['documents']:,}{sample}"
+        lengths = "shortest {shortest:,}, median {median:,}, 95% up to {p95:,}, longest {longest:,}"
+        yield f"  lengths    {lengths.format(**each['lengths'])}"
+        how = f"whole examples, {each['padding']:.1%} padding" if each["packing"] == "whole" else "split anywhere"
+        yield f"  sequences  {each['sequences']:,} of {each['seq_len']:,} tokens, {how}"
+        for key in ("dropped", "truncated"):
+            if each[key]:
+                yield f"  {key:<10} {each[key]:,} longer than a sequence (data.overlong)"
+        if each["without_targets"]:
+            yield f"  dropped    {each['without_targets']:,} with no targets"
+        if each["left_out"]:
+            yield f"  files      {each['left_out']}"
+
+
+def _sequences(course: Course, step: int) -> Iterator[dict[str, Any]]:
+    """Through the code that makes the model's batches."""
+    samples = course.leg(step).samples
+    for draw in course.draws(step):
+        window = samples.read(draw)
+        (batch,) = micro_batches(samples, [window], 1, None)
+        length = sum(stop - start for start, stop in draw.ranges)
+        yield {
+            "source": samples.streams[draw.source].name,
+            "tokens": batch.tokens[0].tolist(),
+            "targets": batch.targets[0].tolist(),
+            "length": length,
+            "shown": window.tokens[:length].tolist(),  # the last target too, which is no input
+            "opens": window.opens[:length].tolist(),
+        }
+
+
+def _documents(sequence: dict[str, Any], tokenizer: Tokenizer, style: str) -> Iterator[str]:
+    tokens, specials = sequence["shown"], {token: name for name, token in tokenizer.specials.items()}
+    is_target = [False, *(target != NO_TARGET for target in sequence["targets"])]
+    document = np.cumsum(sequence["opens"]).tolist()
+    around_targets, around_special = _MARKS[style]
+
+    def text(run: list[int]) -> str:
+        if tokens[run[0]] in specials:
+            return "".join(printable(specials[tokens[i]]).join(around_special) for i in run)
+        # Decoded alone, a run may lose the space that it starts with.
+        before = tokens[run[0] - 1 : run[0]] if run[0] and tokens[run[0] - 1] not in specials else []
+        ids = [tokens[i] for i in run]
+        context, joined = tokenizer.decode(before, special=True), tokenizer.decode(before + ids, special=True)
+        return printable(joined[len(context) :] if joined.startswith(context) else tokenizer.decode(ids, special=True))
+
+    for _, positions in groupby(range(len(tokens)), document.__getitem__):
+        shown = ""
+        for trained, stretch in groupby(positions, is_target.__getitem__):
+            runs = "".join(text(list(run)) for _, run in groupby(stretch, lambda i: tokens[i] in specials))
+            shown += runs.join(around_targets) if trained else runs
+        yield shown
