@@ -73,7 +73,7 @@ def warm(request, tmp_path_factory):
     data["templated"] = str(paths["chat"]), str(hugging_face_folder("bytes", CHATML))
     with pytest.MonkeyPatch.context() as patch:
         if request.param != "today's keys":
-            patch.setattr(entries, "_choose", lambda old_folder, *_: {"key": old_folder.name, "uncounted": None})
+            patch.setattr(entries, "_choose", lambda old_folder, *_: {"key": old_folder.name, "uncounted": {}})
         before = {}
         for name, (path, tokenizer) in data.items():
             samples = corpus_of(path, tokenizer, cache_folder=str(folder / "cache")).train

@@ -51,10 +51,11 @@ def find_entries(
 
     def find(part: Part) -> Entry:
         old_folder = cache.root / "tokens" / key_of(part.content, source.recipe, tokenizer.fingerprint, shard_chars)
-        is_kept = old and open_entry(old_folder) is not None
+        has_old = open_entry(old_folder) is not None
+        is_kept = old and has_old
         choose = partial(_choose, old_folder, part, source, tokenizer)
         try:
-            chosen = remembered(cache.root / "layouts" / f"{key_of(old_folder.name, code)}.json", choose)
+            chosen = remembered(cache.root / "layouts" / f"{key_of(old_folder.name, code, has_old)}.json", choose)
         except OSError:  # a finished cache may be read-only
             chosen = choose()
         except UserError:  # a record that was read then is refused now
@@ -64,9 +65,7 @@ def find_entries(
         if is_kept and chosen["key"] != old_folder.name:
             outdated.append(part)
             return Entry(old_folder, Tally())
-        if chosen["uncounted"] is not None and open_entry(old_folder) is None:
-            return Entry(old_folder.with_name(chosen["new key"]), Tally())  # it has been deleted or damaged since
-        return Entry(old_folder.with_name(chosen["key"]), Tally(**chosen["uncounted"] or {}))
+        return Entry(old_folder.with_name(chosen["key"]), Tally(**chosen["uncounted"]))
 
     entries = cache.map(find, parts)
     if outdated:
@@ -90,7 +89,7 @@ def _choose(old_folder: Path, part: Part, source: Source, tokenizer: Tokenizer) 
     segments = sample.start + sample.later
     marks = [(segment.is_target, segment.opens) for segment in segments]
     key = key_of(old_folder.name, tokenizer.encode_segments(segments), marks, sample.probes)
-    chosen: dict[str, Any] = {"key": key, "new key": key, "uncounted": None}
+    chosen: dict[str, Any] = {"key": key, "uncounted": {}}
     if (built := open_entry(old_folder)) and built[0]:
         stored, tally = Stream.of("", None, built[0]), sample.tally
         same = _matches(stored, sample.start, tokenizer, whole=sample.is_whole)
@@ -101,7 +100,7 @@ def _choose(old_folder: Path, part: Part, source: Source, tokenizer: Tokenizer) 
             same = _matches(stored, segments_of(part.files, reader, tokenizer), tokenizer, whole=True)
             tally = reader.tally
         if same:
-            chosen |= {"key": old_folder.name, "uncounted": {"examples": tally.examples, "notes": tally.notes}}
+            chosen = {"key": old_folder.name, "uncounted": {"examples": tally.examples, "notes": tally.notes}}
     check_unchanged(part.files)
     return chosen
 
