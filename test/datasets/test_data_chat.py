@@ -135,7 +135,7 @@ def test_a_template_with_no_end_token_still_teaches_stopping(tmp_path):
     ("template", "problem"),
     [
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{% if %}", "template of tokenizer.path is broken"),
+        ("{% if %}", "template is broken, line 1"),
         ("{{ raise_exception('too long') if messages[2] else messages[1].content }}", "line 1: .*too long"),
         ("{{ messages[0].content }}", "leaves out the responses"),
     ],

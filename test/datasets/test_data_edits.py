@@ -27,10 +27,10 @@ print(json.dumps(found))
 """
 # The file, its old and new text, and the data that then reads otherwise.
 EDITS = {
-    "a comment": ("readers/records.py", "# a CSV cell", "# one cell of a table", set()),
+    "a comment": ("readers/records.py", "# a whole conversation", "# all turns", set()),
     "a heading": ("tokenizer/chat.py", "### Response:", "### Answer:", {"short chat", "chat", "mixed"}),
     "a heading of a late record": ("tokenizer/chat.py", "### Tool:", "### Result:", {"chat"}),
-    "a role of a late record": ("readers/records.py", '"tool": "tool"', '"tool": "user"', {"chat", "templated"}),
+    "a role of a late record": ("readers/turns.py", '"tool": "tool"', '"tool": "user"', {"chat", "templated"}),
     "the text reader": ("readers/text.py", "pending += block.", "pending += block.upper().", {"text"}),
     "a reader, where no probe looks": (
         "readers/json.py",
@@ -73,7 +73,11 @@ def warm(request, tmp_path_factory):
     data["templated"] = str(paths["chat"]), str(hugging_face_folder("bytes", CHATML))
     with pytest.MonkeyPatch.context() as patch:
         if request.param != "today's keys":
-            patch.setattr(entries, "_choose", lambda old_folder, *_: {"key": old_folder.name, "uncounted": {}})
+            patch.setattr(
+                entries,
+                "_choose",
+                lambda old_folder, *_: {"key": old_folder.name, "uncounted": {}, "is_outdated": False},
+            )
         before = {}
         for name, (path, tokenizer) in data.items():
             samples = corpus_of(path, tokenizer, cache_folder=str(folder / "cache")).train

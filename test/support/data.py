@@ -6,6 +6,7 @@ import io
 import json
 import tempfile
 from functools import cache
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,18 @@ def texts_of(dataset, **options):
     shown = list(show_documents(samples_of(dataset, **options), 10**6))
     assert all(text.startswith("<s>") and text.endswith("</s>") for text in shown)
     return [text[3:-4] for text in shown]
+
+
+def marked(samples):
+    """The documents, with their targets in [[ ]]."""
+    documents = []
+    for stream in samples.streams:
+        window = stream.read(0, len(stream))
+        for start, stop in pairwise([*np.flatnonzero(window.opens), len(stream)]):
+            runs = groupby(range(start, stop), window.is_target.__getitem__)
+            texts = ((on, samples.tokenizer.decode(window.tokens[list(run)], special=True)) for on, run in runs)
+            documents.append("".join(f"[[{text}]]" if on else text for on, text in texts))
+    return documents
 
 
 def tokens_of(samples):

@@ -16,6 +16,8 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+MAX_VOCAB_SIZE = 1 << 22  # sixteen times the largest in common use
+
 # Version 0.1 put these in every cache key. A later key counts only when set, so old entries keep their names.
 _ALWAYS_IN_RECIPE = {"format", "text_field", "encoding", "skip_bad_records", "train_on_prompts", "token_dtype"}
 
@@ -23,16 +25,35 @@ _ALWAYS_IN_RECIPE = {"format", "text_field", "encoding", "skip_bad_records", "tr
 class ReadOptions(Section):
     """How files are read. `[data]` sets these for all sources, and a source's own table overrides them."""
 
-    format: Literal["auto", "text", "json", "csv", "parquet"] = Field(
+    format: Literal["auto", "text", "json", "csv", "parquet", "arrow"] = Field(
         default="auto", description="auto goes by the file's extension. json includes JSON Lines, and csv TSV."
     )
     text_field: NonEmptyStr | None = Field(
         default=None,
         description="Field or column that holds a record's text; a.b is a nested one. "
-        "Unset: chat turns, Alpaca's fields, text or content, whichever the records have.",
+        "Unset: chat turns, a prompt and a response, text, content or input_ids, whichever the records have.",
+    )
+    prompt_field: NonEmptyStr | None = Field(
+        default=None,
+        description="Field or column that holds a record's prompt, as text or as turns. "
+        "Unset: a usual name, such as instruction, prompt or question.",
+    )
+    response_field: NonEmptyStr | None = Field(
+        default=None,
+        description="Field or column that holds a record's response, as text or as turns. "
+        "Unset: a usual name, such as output, completion or answer.",
+    )
+    parse_special_tokens: bool = Field(
+        default=False,
+        description="Read a special token's name in a record, such as <|im_end|>, as that token and not as characters.",
     )
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = Field(
         default=None, description="Encoding of files with no byte-order mark. Unset: UTF-8 or UTF-16."
+    )
+    quoted_cells: bool | None = Field(
+        default=None,
+        description="Whether double quotes enclose cells in CSV and TSV, or are text. "
+        "Unset: they enclose cells, except in TSV lines where that cannot be meant.",
     )
     skip_bad_records: bool = Field(default=False, description="Skip and count unreadable records instead of stopping.")
     train_on_prompts: bool = Field(
@@ -42,7 +63,8 @@ class ReadOptions(Section):
         default=None, description="Type of the ids in a .bin file with no header. Unset: uint16, as in nanoGPT."
     )
     max_files: PositiveInt | None = Field(
-        default=None, description="Download only the first so many files of a Hugging Face data set. Unset: all."
+        default=None,
+        description="Read only the first so many files of a Hugging Face data set or a bucket. Unset: all.",
     )
 
     @property
@@ -61,7 +83,9 @@ class TokenizerSection(Section):
         "Unset: train one on the data.",
     )
     vocab_size: PositiveInt | None = Field(
-        default=None, description="Most tokens of a tokenizer that is trained on the data. Unset: the flavour's."
+        default=None,
+        le=MAX_VOCAB_SIZE,
+        description="Most tokens of a tokenizer that is trained on the data. Unset: the flavour's.",
     )
     add_tokens: list[NonEmptyStr] = Field(
         default=[], description="Strings that each become one new token. The model's embedding grows to hold them."

@@ -1,1 +1,1 @@
-"""Files to records. Start at reader.py; csv.py, json.py, parquet.py and text.py each know one format."""
+"""Files to records. Start at reader.py; records.py says what a record is, and each format has a file."""

@@ -2,19 +2,22 @@
 
 import csv
 import re
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from torchtrain.datasets.readers.decoding import numbered_lines
-from torchtrain.datasets.readers.faults import MAX_RECORD_CHARS, BadRecord, too_long
+from torchtrain.datasets.readers.faults import MAX_RECORD_CHARS, BadRecord, Tally, too_long
 from torchtrain.datasets.readers.records import Layout
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _TITLE_LINES = 30
 _FENCE = re.compile(r"\s*(```+|~~~+)\w*\s*")  # Markdown's, around a table that was copied from a page or a chat
+_STRAY_QUOTES = (
+    "a quote is taken as text, since the lines that it would join are whole rows. "
+    "Set data.quoted_cells to say whether the file quotes cells"
+)
 
 ABOVE_HEADER = object()  # in place of a row, so that it is counted
 
@@ -33,7 +36,7 @@ class _Header(NamedTuple):
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def read_csv(text: IO[str], layout: Layout) -> Iterator[tuple[int, Any]]:
+def read_csv(text: IO[str], layout: Layout, quotes: bool | None, tally: Tally) -> Iterator[tuple[int, Any]]:
     """Each row as a dictionary, or a BadRecord, with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = numbered_lines(text)
@@ -52,7 +55,7 @@ def read_csv(text: IO[str], layout: Layout) -> Iterator[tuple[int, Any]]:
         raise BadRecord(f"two columns are named {twice[0]!r}", "Rename one", line=header.number)
     named = max(i for i, name in enumerate(names) if name) + 1
     delimiter = header.delimiter
-    rows = _rows(lines, delimiter, header.is_padded)
+    rows = _rows(lines, header, quotes, tally)
     for number, cells in _inside_fence(rows) if any(map(_FENCE.fullmatch, above.values())) else rows:
         if isinstance(cells, BadRecord):
             yield number, cells
@@ -112,34 +115,65 @@ def _inside_fence(rows: Iterator[Row]) -> Iterator[Row]:
             raise BadRecord("text follows the Markdown fence that closes the table", "Remove it", line=number)
 
 
-def _rows(lines: Iterator[Line], delimiter: str, padded: bool) -> Iterator[Row]:
-    again: deque[Line] = deque()
+def _rows(lines: Iterator[Line], header: _Header, quotes: bool | None, tally: Tally) -> Iterator[Row]:
+    """`quotes` says whether a cell may be quoted. None means that it may, but that in TSV a quote may be text too."""
+    may_be_text = quotes is None and header.delimiter == "\t"
+    again: list[Line] = []
     taken: list[Line] = []
 
     def feed() -> Iterator[str]:
         length = 0
-        while line := again.popleft() if again else next(lines, None):
+        while line := again.pop() if again else next(lines, None):
             length = length if taken else 0
             taken.append(line)
             if isinstance(line[1], BadRecord) or (length := length + len(line[1])) > MAX_RECORD_CHARS:
                 raise too_long(taken[0][0])
             yield line[1]
 
+    def parse(source: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(source, delimiter=header.delimiter, strict=True, skipinitialspace=header.is_padded)
+
+    def unquoted(line: str) -> list[str]:
+        return line.removesuffix("\n").split(header.delimiter)
+
+    def is_row(line: str | BadRecord) -> bool:
+        """Whether a line has the header's cells if its quotes are text. An indented line of a cell does not."""
+        return isinstance(line, str) and len(cells := unquoted(line)) == len(header.cells) and bool(cells[0].strip())
+
+    def alone(line: str | BadRecord, failure: Exception) -> list[str] | BadRecord:
+        if isinstance(line, BadRecord):
+            return line
+        try:
+            return next(parse([line]))
+        except csv.Error as error:
+            if may_be_text and (is_row(line) or "expected after" in f"{error} {failure}"):
+                return unquoted(line)
+        fix = 'Write a quote inside a cell as "", or set data.quoted_cells = false if the file quotes none'
+        return (
+            too_long()
+            if isinstance(failure, BadRecord)
+            else BadRecord("a quote is not closed where its cell ends", fix)
+        )
+
+    if quotes is False:
+        yield from ((number, unquoted(line) if isinstance(line, str) else line) for number, line in lines)
+        return
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=padded):
-                yield taken[0][0], cells
+            for cells in parse(feed()):
+                is_suspect = may_be_text and (len(taken) > 1 or len(cells) < len(header.cells))
+                if is_suspect and all(is_row(line) for _, line in filter(_is_filled, taken)):
+                    # Two stray quotes have enclosed what are rows of their own.
+                    tally.note([_STRAY_QUOTES] * len(taken))
+                    yield from ((number, unquoted(str(line))) for number, line in taken)
+                else:
+                    yield taken[0][0], cells
                 taken.clear()
             return
-        except (csv.Error, BadRecord) as error:
-            # A stray quote swallows the lines after it, which are read again.
-            number, line = taken[0]
-            again.extendleft(reversed(taken[1:]))
+        except (csv.Error, BadRecord) as failure:
+            # A stray quote swallowed these lines. A quote that one of them leaves open would fail at the same place,
+            # so each is read by itself, which keeps the work linear. The last may begin a valid row of several lines.
+            if len(taken) > 1:
+                again.append(taken.pop())
+            yield from ((number, alone(line, failure)) for number, line in taken)
             taken.clear()
-            if isinstance(error, BadRecord) or isinstance(line, BadRecord):
-                yield number, too_long(number)
-            elif delimiter == "\t" and "expected after" in str(error):  # most TSV has no quoting: a quote is text
-                yield number, line.removesuffix("\n").split("\t")
-            else:
-                problem = "a quote is not closed where its cell ends"
-                yield number, BadRecord(problem, 'Write a quote inside a cell as ""')

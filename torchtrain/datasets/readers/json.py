@@ -7,7 +7,14 @@ from itertools import chain
 from typing import IO, Any
 
 from torchtrain.datasets.readers.decoding import numbered_lines
-from torchtrain.datasets.readers.faults import MAX_RECORD_CHARS, UNDECODABLE, BadRecord, too_long, undecodable
+from torchtrain.datasets.readers.faults import (
+    MAX_RECORD_CHARS,
+    UNDECODABLE,
+    BadRecord,
+    too_long,
+    too_many_values,
+    undecodable,
+)
 
 MAX_DEPTH = 100
 _BLOCK_CHARS = 1 << 20
@@ -41,6 +48,9 @@ def _lines(head: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
     for number, line in chain(enumerate([*whole, begun + end if isinstance(end, str) else end], 1), rest):
         if isinstance(line, BadRecord):
             yield number, line
+            continue
+        if bad := too_many_values(line):
+            yield number, bad
             continue
         at = _skip(line, 0)
         while at < len(line):  # a line holds two records where files without a last line break were joined
@@ -76,8 +86,10 @@ def _values(buffer: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
                 cut = isinstance(error, json.JSONDecodeError) and (
                     error.pos > len(buffer) - 16 or "Unterm" in error.msg
                 )
-                if ended or not cut or len(buffer) - at > MAX_RECORD_CHARS:
-                    bad = too_long(line) if cut and not ended else _broken(error, line, at)
+                crowded = too_many_values(buffer, at) if cut else None
+                if ended or not cut or crowded or len(buffer) - at > MAX_RECORD_CHARS:
+                    bad = crowded or (too_long(line) if cut and not ended else _broken(error, line, at))
+                    bad.line = bad.line or line
                     indent = re.search(r"\n[ \t]*\Z", buffer[max(0, at - 100) : at])
                     if not indent:
                         raise bad from None
@@ -86,7 +98,7 @@ def _values(buffer: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
                     continue
             else:
                 if end < len(buffer) or ended:
-                    yield line, _within_depth(value)
+                    yield line, too_many_values(buffer, at, end) or _within_depth(value)
                     line, at = line + buffer.count("\n", at, end), end
                     continue
         if ended:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchtrain.config.reading import ReadOptions
 from torchtrain.datasets.files.sources import DataFile
+from torchtrain.datasets.readers.arrow import read_arrow
 from torchtrain.datasets.readers.compression import DAMAGE
 from torchtrain.datasets.readers.csv import ABOVE_HEADER, read_csv
 from torchtrain.datasets.readers.decoding import open_text
@@ -24,6 +25,7 @@ _RECORDS = re.compile(
     r"|(\w+[\t,;])+text[\t,;\n]|text[\t,;]\w+[\t,;\n]|instruction[\t,;](input|output)",
     re.IGNORECASE,
 )
+_BY_ROW = ("parquet", "arrow")
 
 
 class Reader:
@@ -53,7 +55,7 @@ class Reader:
 
     def reject(self, file: DataFile, bad: BadRecord, line: int | None = None, *, rest: bool = False) -> None:
         line = bad.line or line
-        place = f"{file.path}, {'row' if file.format == 'parquet' else 'line'} {line}" if line else file.path
+        place = f"{file.path}, {'row' if file.format in _BY_ROW else 'line'} {line}" if line else file.path
         if not self.options.skip_bad_records:
             skipped = "it" if not rest else "the rest of the file" if line else "what cannot be read"
             fix = f"{bad.fix}, or set data.skip_bad_records = true to skip {skipped}"
@@ -63,18 +65,21 @@ class Reader:
         self.tally.first_bad = self.tally.first_bad or f"{place}: {bad.problem}. {bad.fix}"
 
     def _read(self, file: DataFile, raw: io.BufferedReader) -> Iterator[Record]:
-        layout = Layout(self.options)
+        layout = Layout(self.options, self.tally)
         if file.format == "topics":
             yield from map(Record, runpy.run_path(file.path)["topics"].values())
         elif file.format == "parquet":
             yield from self._rows(file, layout, read_parquet(raw, layout))
+        elif file.format == "arrow":
+            yield from self._rows(file, layout, read_arrow(raw, layout))
         else:
             with open_text(raw, self.options.encoding) as text:
                 if file.format == "text":
                     yield from self._pieces(file, read_text(text, self.options.encoding))
+                elif file.format == "csv":
+                    yield from self._rows(file, layout, read_csv(text, layout, self.options.quoted_cells, self.tally))
                 else:
-                    rows = read_csv(text, layout) if file.format == "csv" else read_json(text)
-                    yield from self._rows(file, layout, rows)
+                    yield from self._rows(file, layout, read_json(text))
 
     def _pieces(self, file: DataFile, pieces: Iterator[str | BadRecord]) -> Iterator[Record]:
         continues = False
@@ -102,7 +107,3 @@ class Reader:
                 continue
             if record is not None:
                 yield record
-            elif layout.has_responses:
-                self.tally.unanswered += 1
-            else:
-                self.tally.empty += 1

@@ -1,70 +1,68 @@
-"""What a record means: a text, or the turns of a conversation."""
+"""Which fields of a file's records to read, and so what each record is: a text, a conversation or token ids."""
 
-import json
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 from torchtrain.config.reading import ReadOptions
-from torchtrain.datasets.readers.faults import MARK_UNDECODABLE, MAX_RECORD_CHARS, BadRecord, check_text, too_long
+from torchtrain.datasets.readers.examples import OTHER_FIELDS, Example, TokenIds, read_example, read_token_ids
+from torchtrain.datasets.readers.faults import BadRecord, Tally
+from torchtrain.datasets.readers.fields import describe, is_blank, is_media, plain, string
+from torchtrain.errors import UserError
 
-# The fields that tell each layout, then those that it may also have. The first that fits is taken: the Alpaca data
-# set has a `text` field too, which would make its prompts targets.
-_LAYOUTS = [
-    ("chat", ("messages",), ("system",)),
-    ("chat", ("conversations",), ("system",)),
-    ("instruction", ("instruction", "output"), ("input", "system")),
-    ("instruction", ("instruction", "response"), ("context", "input", "system")),
-    ("text", ("text",), ()),
-    ("instruction", ("prompt", "completion"), ("system",)),
-    ("text", ("content",), ()),
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input")
+_RESPONSES = ("output", "response", "completion", "chosen", "solution", "answer")
+
+# The fields that tell each kind of record. The first that fits is taken: the Alpaca data set has a `text` field too,
+# which would make its prompts targets.
+_LAYOUTS: list[tuple[str, tuple[str, ...]]] = [
+    ("example", ("messages",)),
+    ("example", ("conversations",)),
+    ("example", ("instruction", "output")),
+    ("example", ("instruction", "response")),
+    ("text", ("text",)),
+    ("example", ("prompt", "completion")),
+    ("text", ("content",)),
+    ("ids", ("input_ids",)),
+    ("example", ("conversation",)),
+    *(("example", pair) for pair in product(_PROMPTS, _RESPONSES)),
 ]
 _WRAPPERS = ("data", "records", "rows", "items", "examples")
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "model": "assistant",
-    "tool": "tool",
-}
+_NAME_THE_FIELDS = (
+    "Set data.text_field to the one to train on, or data.prompt_field and data.response_field to a prompt and its "
+    "response"
+)
 
 
 class Record(NamedTuple):
+    """One of a text, a conversation and token ids."""
+
     text: str = ""
-    turns: list[dict[str, str]] | None = None
+    example: Example | None = None
+    tokens: TokenIds | None = None
     continues: bool = False  # a later piece of a text file
     line: int | None = None
-
-
-@lru_cache(maxsize=1024)
-def _plain(name: str) -> str:
-    """Field names match whatever their case and the space around them."""
-    return name.strip().lower()
 
 
 class Layout:
     """Which fields of one file's records to read. The first record that has obvious ones decides."""
 
-    def __init__(self, options: ReadOptions) -> None:
-        self._options = options
+    def __init__(self, options: ReadOptions, tally: Tally) -> None:
+        self._options, self._tally = options, tally
+        self._layouts = list(_layouts(options))
         self._kind = ""
         self._needed: tuple[str, ...] = ()
-        self._optional: tuple[str, ...] = ()
+        self._text_notes: list[str] = []
 
     def recognise(self, names: Iterable[Any]) -> bool:
-        present = {_plain(name) for name in names}
-        layouts = _LAYOUTS
-        if field := self._options.text_field:
-            layouts = [("text", (field,), ()), ("nested", (field.split(".")[0],), ())]
-        elif "role" in present:  # one turn of a conversation, whose `content` is not a document
-            layouts = _LAYOUTS[:-1]
-        for kind, needed, optional in layouts:
-            if present.issuperset(map(_plain, needed)):
-                self._kind, self._needed, self._optional = kind, needed, optional
+        present = {plain(name) for name in names}
+        for kind, needed in self._layouts:
+            if needed == ("content",) and "role" in present and not self._options.text_field:
+                continue  # one turn of a conversation, whose `content` is not a document
+            if all(plain(name) in present or plain(name.partition(".")[0]) in present for name in needed):
+                self._kind, self._needed = kind, needed
+                self._text_notes = [] if self._options.text_field else _beside_text(present)
                 return True
         return False
 
@@ -72,17 +70,21 @@ class Layout:
         """Those of a table's columns that are read."""
         if not self.recognise(names):
             raise self.no_field(names)
-        return [name for name in names if _plain(name) in map(_plain, self._needed + self._optional)]
+        wanted = {plain(each) for name in self._needed for each in (name, name.partition(".")[0])}
+        if self._kind == "text":
+            return [name for name in names if plain(name) in wanted]
+        return [name for name in names if plain(name) in wanted or plain(name) in OTHER_FIELDS or is_media(name)]
 
     def no_field(self, names: Iterable[Any], line: int | None = None) -> BadRecord:
         listed = ", ".join(repr(str(name)[:40]) for name in list(names)[:20]) or "no fields"
-        wanted = self._options.text_field or " and ".join(self._needed)
-        problem = f"no field {wanted!r}" if wanted else "no obvious text field"
-        return BadRecord(f"there is {problem} among {listed}", "Set data.text_field to the one to train on", line=line)
-
-    @property
-    def has_responses(self) -> bool:
-        return self._kind in ("chat", "instruction")
+        options = self._options
+        named = self._needed or [
+            name for name in (options.text_field, options.prompt_field, options.response_field) if name
+        ]
+        problem = f"no field {' and '.join(map(repr, named))}" if named else "no obvious text field"
+        if not self._needed and len(named) == 1 and not options.text_field:
+            problem += " with an obvious prompt or response beside it"
+        return BadRecord(f"there is {problem} among {listed}", _NAME_THE_FIELDS, line=line)
 
     def unwrap(self, row: Any) -> list[Any]:
         """The records in `{"data": [...]}` or in a table from pandas, or just the record."""
@@ -90,82 +92,96 @@ class Layout:
             return [row]
         if rows := _from_pandas(row):
             return rows
-        wrapped = (row[key] for key in row if _plain(key) in _WRAPPERS and isinstance(row[key], list))
+        wrapped = (row[key] for key in row if plain(key) in _WRAPPERS and isinstance(row[key], list))
         return [row] if self.recognise(row) else next(wrapped, [row])
 
     def record(self, row: Any, line: int) -> Record | None:
-        """None if there is nothing to learn from it."""
+        """None if it is left out, which the tally counts."""
         if isinstance(row, BadRecord):
             raise row
         if isinstance(row, str) and not self._kind:
-            text = self._string(row, "the record")
-            return Record(text) if text.strip() else None
+            return self._text(row, "the record")
         if not isinstance(row, dict):
-            raise BadRecord(f"the record is {_describe(row)}, not an object with fields")
+            raise BadRecord(f"the record is {describe(row)}, not an object with fields")
         if not self._kind and not self.recognise(row):
             raise self.no_field(row)
-        values = [self._get(row, name) for name in self._needed]
-        if self._kind == "nested":
-            for name in (self._options.text_field or "").split(".")[1:]:
-                values = [self._get(values[0] if isinstance(values[0], dict) else {}, name)]
-        if self._kind in ("text", "nested"):
-            text = self._string(values[0], self._options.text_field or self._needed[0])
-            return Record(text) if text.strip() else None
-        extras = {name: self._get(row, name, required=False) for name in self._optional}
-        # pandas writes an empty cell as NaN, the one value that differs from itself.
-        extras = {name: self._string(v, name) for name, v in extras.items() if v is not None and v == v}
-        extras = {name: text for name, text in extras.items() if text.strip()}
-        turns = [{"role": "system", "content": extras.pop("system")}] if "system" in extras else []
-        if self._kind == "chat":
-            turns += self._turns(values[0])
+        values = {name: self._get(row, name) for name in self._needed}
+        first = values[self._needed[0]]
+        if self._kind == "text":
+            if record := self._text(first, self._needed[0]):
+                self._tally.note(self._text_notes)
+            return record
+        if self._kind == "ids":
+            tokens = read_token_ids(row, first)
+            if tokens.ids and any(tokens.is_target or [True]):
+                return Record(tokens=tokens, line=line)
+            self._tally.empty += not tokens.ids
+            self._tally.unlabelled += bool(tokens.ids)
+        elif (example := read_example(row, values, self._options)) is None:
+            self._tally.marked_false += 1
+        elif any(map(_says_something, self._learnt(example))):
+            return Record(example=example, line=line)
+        elif example.untrained and any(example.turns[i]["role"] == "assistant" for i in example.untrained):
+            self._tally.unlabelled += 1
         else:
-            instruction, response = map(self._string, values, self._needed)
-            turns.append({"role": "user", "content": "\n\n".join([instruction, *extras.values()])})
-            turns.append({"role": "assistant", "content": response})
-        learnt = (turn for turn in turns if turn["role"] == "assistant" or self._options.train_on_prompts)
-        return Record(turns=turns, line=line) if any(turn["content"].strip() for turn in learnt) else None
+            self._tally.unanswered += 1
+        return None
 
-    def _get(self, row: Mapping[Any, Any], name: str, *, required: bool = True) -> Any:
+    def _text(self, value: Any, name: str) -> Record | None:
+        text = string(value, name, self._options.encoding)
+        self._tally.empty += not text.strip()
+        return Record(text) if text.strip() else None
+
+    def _learnt(self, example: Example) -> Iterator[dict[str, Any]]:
+        for i, turn in enumerate(example.turns):
+            if i not in example.untrained if turn["role"] == "assistant" else self._options.train_on_prompts:
+                yield turn
+
+    def _get(self, row: Mapping[Any, Any], name: str) -> Any:
+        """A field, or with a dot in its name a nested one."""
         if name in row:
             return row[name]
-        found = [value for key, value in row.items() if _plain(key) == _plain(name)]
+        found = [value for key, value in row.items() if plain(key) == plain(name)]
         if len(found) > 1:
             raise BadRecord(f"several fields are named like {name!r}", "Set data.text_field to one's exact name")
-        if not found and required:
+        if found:
+            return found[0]
+        outer, dot, inner = name.partition(".")
+        if not dot:
             raise self.no_field(row)
-        return found[0] if found else None
+        return self._get(value if isinstance(value := self._get(row, outer), dict) else {}, inner)
 
-    def _turns(self, messages: Any) -> list[dict[str, str]]:
-        if isinstance(messages, str):  # a CSV cell
-            try:
-                messages = json.loads(messages or "[]")
-            except (ValueError, RecursionError):
-                raise BadRecord(f"{self._needed[0]} is not a list of turns", "Set data.text_field") from None
-        if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-            raise BadRecord(f"{self._needed[0]} is not a list of turns", "Set data.text_field")
-        turns = []
-        for message in messages:
-            fields = {_plain(key): value for key, value in message.items()}
-            role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-            if not isinstance(role, str) or _plain(role) not in _ROLES:
-                raise BadRecord(f"a turn's role is {_describe(role)}, not one of {', '.join(_ROLES)}")
-            if fields.get("tool_calls") or fields.get("function_call"):
-                raise BadRecord("a turn has tool calls, which are not read", "Write them into its content")
-            if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-                content = "".join(self._string(part.get("text"), "the text of a turn's part") for part in content)
-            turns.append({"role": _ROLES[_plain(role)], "content": self._string(content, "a turn's content")})
-        return turns
 
-    def _string(self, value: Any, name: str) -> str:
-        if isinstance(value, bytes):  # older Parquet writers do not mark their strings
-            value = value.decode(self._options.encoding or "utf-8", MARK_UNDECODABLE)
-        if self._kind == "instruction" and type(value) is int:  # the answer to a sum
-            value = str(value)
-        if not isinstance(value, str):
-            raise BadRecord(f"{name} is {_describe(value)}, not text", "Fix it or set data.text_field")
-        if len(value) > MAX_RECORD_CHARS:
-            raise too_long()
-        return check_text(value, self._options.encoding)
+def _layouts(options: ReadOptions) -> Iterable[tuple[str, tuple[str, ...]]]:
+    text, prompt, response = options.text_field, options.prompt_field, options.response_field
+    if text and (prompt or response):
+        raise UserError(
+            f"data.text_field and data.{'prompt' if prompt else 'response'}_field are both set for one source. "
+            "Keep text_field for plain text, or the other for prompts and responses."
+        )
+    if text:
+        return [("ids" if plain(text) == "input_ids" else "text", (text,))]
+    if not prompt and not response:
+        return _LAYOUTS
+    pairs = product([prompt] if prompt else _CONVERSATIONS + _PROMPTS, [response] if response else _RESPONSES)
+    alone = [] if response or not prompt else [(prompt,)]  # a whole conversation
+    return [("example", names) for names in (*pairs, *alone) if len(set(map(plain, names))) == len(names)]
+
+
+def _beside_text(names: set[str]) -> list[str]:
+    """Remarks on columns that would make a record more than plain text."""
+    notes = [f"{name} is not used, as only text is trained on" for name in sorted(filter(is_media, names))]
+    if names >= {"input_ids", "labels"}:
+        notes.append('input_ids and labels are not used. Set data.text_field = "input_ids" to train on them')
+    if pair := next((pair for pair in product(_PROMPTS, _RESPONSES) if names.issuperset(pair)), None):
+        notes.append(
+            "{} and {} are not used. Set data.prompt_field and data.response_field to train on them".format(*pair)
+        )
+    return notes
+
+
+def _says_something(turn: Mapping[str, Any]) -> bool:
+    return not all(is_blank(turn.get(name)) for name in ("content", "tool_calls", "reasoning_content"))
 
 
 def _from_pandas(table: dict[str, Any]) -> list[Any]:
@@ -182,8 +198,3 @@ def _from_pandas(table: dict[str, Any]) -> list[Any]:
     if all(map(str.isdecimal, index)) and all(column.keys() == index for column in table.values()):
         return [{name: column[i] for name, column in table.items()} for i in index]
     return []
-
-
-def _describe(value: Any) -> str:
-    kinds = {dict: "an object", list: "a list", type(None): "null or missing"}
-    return kinds.get(type(value)) or ascii(value)[:40]

@@ -1,20 +1,21 @@
 """One interface to SentencePiece and Hugging Face tokenizers."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torchtrain.datasets.cache import key_of
 from torchtrain.datasets.segments import Segment
-from torchtrain.datasets.tokenizer.chat import ChatFormat
+from torchtrain.datasets.tokenizer.chat import ChatFormat, Turns
 from torchtrain.errors import UserError
 
 
 class Tokenizer(ABC):
-    """Text never becomes a special token: "</s>" in a document is four ordinary characters."""
+    """`encode` never gives a special token: "</s>" in a text is four ordinary characters."""
 
     vocab_size: int
     specials: dict[str, int]
@@ -34,10 +35,18 @@ class Tokenizer(ABC):
         """Without BOS and EOS."""
         return self.encode_batch([text])[0]
 
-    def encode_prompt(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_prompt(self, prompt: str | Turns, *, tools: Sequence[Mapping[str, Any]] | None = None) -> list[int]:
         """An instruction, or turns with a role and content, as training presents them, up to the response."""
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return [token for ids in self.encode_segments(self.chat.segments(turns, prompt=True)) for token in ids]
+        segments = self.chat.segments(turns, prompt=True, variables={"tools": tools} if tools else {})
+        return [token for ids in self.encode_segments(segments) for token in ids]
+
+    def find_specials(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """The start, stop and id of each special token that `text` names, with any white space that it takes in."""
+        for match in self._special_pattern.finditer(text):
+            name = match[0] if match[0] in self.specials else match[0].strip()
+            if name in self.specials:
+                yield match.start(), match.end(), self.specials[name]
 
     def encode_segments(self, segments: Sequence[Segment]) -> list[list[int]]:
         """Each segment's ids, on all cores."""
@@ -91,6 +100,15 @@ class Tokenizer(ABC):
     @cached_property
     def chat(self) -> ChatFormat:
         return ChatFormat(self)
+
+    @cached_property
+    def special_names(self) -> re.Pattern[str]:
+        """Finds the name of a special token."""
+        return re.compile("|".join(map(re.escape, self.specials)) or "(?!)")
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile(self.special_pattern or "(?!)")
 
     @cached_property
     def _anchor(self) -> list[int]:

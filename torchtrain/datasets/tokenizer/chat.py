@@ -1,19 +1,22 @@
-"""Turns of a conversation to segments, through a chat template."""
+"""Turns of a conversation to segments, through a chat template or the plain layout."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from datetime import date
-from typing import TYPE_CHECKING, Any, NoReturn
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any
 
-from torchtrain.datasets.readers.faults import BadRecord
+from torchtrain.datasets.readers.faults import OTHER_TEMPLATE, BadRecord
 from torchtrain.datasets.segments import Segment, cut_text
-from torchtrain.errors import UserError
+from torchtrain.datasets.tokenizer.responses import PROBE_TOOL, Response, TemplateFormat, Turn, omissions
 
 if TYPE_CHECKING:
     from torchtrain.datasets.tokenizer.base import Tokenizer
 
-Turns = Sequence[Mapping[str, str]]
+Turns = Sequence[Turn]
 
 # The layout for a tokenizer that has no template: each turn follows its heading. A response ends with EOS, and any
 # other turn with TURN_END. An export carries it as PLAIN_TEMPLATE, while training needs no jinja for it.
@@ -26,97 +29,190 @@ PLAIN_TEMPLATE = (
     + ") }}{% endfor %}{% if add_generation_prompt %}{{ headings.assistant }}{% endif %}"
 )
 
-# Lone surrogates, which no record that reaches this module holds. Two mark the responses on their way through the
-# template; the third breaks up a special token's name in a record, so that only the template's own are found.
-_OPEN, _CLOSE, _BREAK = "\ud800", "\ud801", "\ud802"
+SPELT_OUT = (
+    "the text has the name of a special token, which is read as ordinary characters. "
+    "Set data.parse_special_tokens = true to read it as that token"
+)
+_NO_END = (
+    "the chat template ends a response with no special or added token, so only EOS after the last one teaches "
+    "stopping. If the template has an end marker, list it in tokenizer.add_tokens"
+)
+
+# Breaks up a special token's name in a record, so that only the template's own are found. No record holds it.
+_BREAK = "\ud802"
+_LAST_WORD, _FIRST_WORD = re.compile(r"\s*\S*\s*\Z"), re.compile(r"\s{0,32}\S{0,32}")
 
 
 class ChatFormat:
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
-        names = {token: name for name, token in tokenizer.specials.items()}
-        self._bos, self._eos = (names.get(i, "") if i is not None else "" for i in (tokenizer.bos_id, tokenizer.eos_id))
-        self._names = re.compile("|".join(map(re.escape, tokenizer.specials)) or "(?!)")
-        self._marks = re.compile(f"({_OPEN}|{_CLOSE}|{tokenizer.special_pattern or '(?!)'})")
-        self._template = _compile(tokenizer.chat_template) if tokenizer.chat_template else None
-        # The marks would shield a response's outer white space from a template that trims it.
-        probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": f"{_OPEN}\t"}]
-        self._trims = f"{_OPEN}\t" not in self._render(probe, prompt=False)
+        by_id = {token: name for name, token in tokenizer.specials.items()}
+        self._bos, self._eos = (by_id.get(i, "") if i is not None else "" for i in (tokenizer.bos_id, tokenizer.eos_id))
+        self._names = {key: name for key, name in tokenizer.config.items() if name is not None}
+        self._names |= {"bos_token": self._bos, "eos_token": self._eos}
+        source = tokenizer.chat_template
+        self._format = TemplateFormat(source, tokenizer, self._names) if source else None
+        self._cuts_cleanly = lru_cache(maxsize=1 << 16)(self._encodes_alike)
 
-    def segments(self, turns: Turns, *, prompt: bool = False, all_targets: bool = False) -> list[Segment]:
-        """One document, whose targets are the responses, each with the special token that ends it."""
-        text = self._render([self._mark(turn) for turn in turns], prompt)
-        # A space before a response belongs to its first word, as tokenizers see it.
-        parts = self._marks.split((text.removesuffix(" ") if prompt else text).replace(f" {_OPEN}", f"{_OPEN} "))
-        segments: list[Segment] = []
-        inside = False  # a response
-        ending = False  # just after one
-        ended = False  # a special token has closed the latest
-        continues = False
-        for text, mark in zip(parts[::2], [*parts[1::2], ""], strict=True):
-            special = self._tokenizer.specials.get(mark, self._tokenizer.specials.get(mark.strip()))
-            ending = ending and special is not None and not text.strip()
-            # A template that takes a response apart, to lay out its reasoning, may drop the opening mark.
-            is_target = all_targets or inside or ending or mark == _CLOSE
-            if text := text.replace(_BREAK, ""):
-                for piece in cut_text(text):
-                    segments.append(Segment(piece, is_target, continues, opens=not segments))
-                    continues = True
-            if special is not None:
-                segments.append(Segment(special, is_target, opens=not segments))
-                continues = not self._tokenizer.prefix_after_special
-            ended = ending or (ended and mark != _CLOSE)
-            inside, ending = mark == _OPEN or (inside and mark != _CLOSE), mark == _CLOSE
-        if not prompt and not any(segment.is_target for segment in segments):
-            raise BadRecord("the tokenizer's chat template leaves out the responses", "Change tokenizer.path")
-        if not prompt and not ended and self._tokenizer.eos_id is not None and turns[-1]["role"] == "assistant":
-            segments.append(Segment(self._tokenizer.eos_id))  # or the model would never learn to stop
-        return segments
+    def segments(
+        self,
+        turns: Turns,
+        *,
+        prompt: bool = False,
+        all_targets: bool = False,
+        untrained: Collection[int] = (),
+        variables: Mapping[str, Any] | None = None,
+        parse_special_tokens: bool = False,
+        notes: list[str] | None = None,
+    ) -> list[Segment]:
+        """One document, whose targets are the responses, each with the token that ends it.
+
+        Responses at the indices in `untrained` are context only. `variables`, such as `tools`, go to the template.
+        Remarks on whatever the document does not carry as given are added to `notes`.
+        """
+        notes = [] if notes is None else notes
+        given: Any = [list(turns), variables or {}]
+        safe = given if parse_special_tokens else self._break_names(given)
+        turns = safe[0]
+        text, responses = self._lay_out(turns, safe[1], prompt, notes)
+        breaks = [_BREAK]
+        if safe != given:
+            notes.append(SPELT_OUT)
+            breaks.append(ascii(_BREAK)[1:-1])  # as it comes out where a template prints a whole dictionary
+        if prompt:  # a space before a response belongs to its first word, as tokenizers see it
+            text = text.removesuffix(" ")
+        elif not responses and not all_targets:
+            raise BadRecord("the chat template leaves out the responses", OTHER_TEMPLATE)
+        else:
+            notes += omissions(turns, text, responses)
+        edges = [edge for response in responses for edge in (response.start, response.stop)]
+        marks = [all_targets, *(mark for each in responses for mark in (each.turn not in untrained, all_targets))]
+        segments = list(self._cut(text, edges, marks, turns, breaks))
+        if not prompt and responses and self._tokenizer.eos_id is not None:
+            if any(response.end_token is None for response in responses):
+                notes.append(_NO_END)
+            if responses[-1].end_token is None and turns[-1]["role"] == "assistant":
+                segments.append(Segment(self._tokenizer.eos_id, marks[-2]))  # or the model would never learn to stop
+        return [segment._replace(opens=True) for segment in segments[:1]] + segments[1:]
 
     def end_ids(self) -> list[int]:
-        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        last = [segment.content for segment in self.segments(exchange) if segment.is_target][-1:]
-        return [token for token in last if isinstance(token, int)]
+        """The tokens that end a response, be it the last turn or not."""
+        names = [self._eos]
+        if self._format:
+            exchange = self._format.exchange("a")
+            responses = self._lay_out(exchange, {}, False, [])[1]
+            with suppress(BadRecord):
+                responses += self._lay_out([*exchange, exchange[-2]], {}, False, [])[1]
+            names = [response.end_token for response in responses if response.end_token] or names
+        known = self._tokenizer.specials | self._tokenizer.added
+        return [known[name] for name in dict.fromkeys(names) if name in known]
 
-    def _mark(self, turn: Mapping[str, str]) -> dict[str, str]:
-        content = self._names.sub(lambda match: _BREAK.join(match[0]) + _BREAK, turn["content"])
-        if turn["role"] == "assistant":
-            content = _OPEN + (content.strip() if self._trims else content) + _CLOSE
-        return {"role": turn["role"], "content": content}
+    @cached_property
+    def _tool_format(self) -> TemplateFormat | None:
+        """A tokenizer may have a second template, for conversations with tools. It need not work without any."""
+        source = self._tokenizer.config.get("tool_template")
+        return TemplateFormat(source, self._tokenizer, {**self._names, "tools": [PROBE_TOOL]}) if source else None
 
-    def _render(self, turns: Turns, prompt: bool) -> str:
-        if self._template is None:
-            ends = dict.fromkeys(HEADINGS, TURN_END) | {"assistant": self._eos}
-            body = "".join(HEADINGS[turn["role"]] + turn["content"] + ends[turn["role"]] for turn in turns)
-            return self._bos + body + HEADINGS["assistant"] * prompt
-        names = {key: name for key, name in self._tokenizer.config.items() if name is not None}
-        names |= {"bos_token": self._bos, "eos_token": self._eos}
-        try:
-            return self._template.render(
-                names, messages=turns, add_generation_prompt=prompt, tools=None, documents=None
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise BadRecord(f"the chat template of tokenizer.path fails on these turns ({error})") from None
+    def _lay_out(
+        self, turns: Turns, variables: Mapping[str, Any], prompt: bool, notes: list[str]
+    ) -> tuple[str, list[Response]]:
+        given = [name for name in ("tools", "documents") if variables.get(name)]
+        if not (format := ("tools" in given and self._tool_format) or self._format):
+            notes += (f"{name} is left out, as the tokenizer has no chat template to show it" for name in variables)
+            return self._plain(turns, prompt)
+        rendered = format.render(turns, variables, prompt=prompt)
+        if prompt:
+            return rendered.text, []
+        for name in given:
+            with suppress(BadRecord):
+                if format.render(turns, {**variables, name: None}).text == rendered.text:
+                    notes.append(f"the chat template leaves out {name}")
+        return rendered.text, format.responses(turns, variables, rendered)
 
+    def _plain(self, turns: Turns, prompt: bool) -> tuple[str, list[Response]]:
+        text, responses = self._bos, []
+        for i, turn in enumerate(turns):
+            if turn.get("tool_calls"):
+                raise BadRecord("tool calls need a chat template, and there is none", "Set tokenizer.chat_template")
+            content = turn["content"]
+            start = len(text := text + HEADINGS[turn["role"]])
+            text += content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+            text += self._eos if turn["role"] == "assistant" else TURN_END
+            if turn["role"] == "assistant":
+                responses.append(Response(i, start, len(text), self._eos))
+        return text + HEADINGS["assistant"] * prompt, responses
 
-def _compile(source: str) -> Any:
-    """In the environment that `transformers` gives a template."""
-    import jinja2.sandbox
+    def _break_names(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.special_names.sub(lambda match: _BREAK.join(match[0]) + _BREAK, value)
+        if isinstance(value, Mapping):
+            return {self._break_names(key): self._break_names(item) for key, item in value.items()}
+        return list(map(self._break_names, value)) if isinstance(value, list | tuple) else value
 
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
+    def _cut(
+        self, text: str, edges: list[int], marks: list[bool], turns: Turns, breaks: list[str]
+    ) -> Iterator[Segment]:
+        """`text` cut at its special tokens and at `edges`. `marks` says which stretches between edges are targets."""
+        at, continues = 0, False
+        for start, stop, token in (*self._tokenizer.find_specials(text), (len(text), len(text), None)):
+            cuts = [at, *edges[bisect_right(edges, at) : bisect_left(edges, start)], start]
+            run: list[Segment] = []
+            for left, right in pairwise(cuts):
+                stretch = text[left:right]
+                for mark in breaks:
+                    stretch = stretch.replace(mark, "")
+                if stretch:
+                    run.append(Segment(stretch, marks[bisect_right(edges, left)], continues))
+                    continues = True
+            # The plain layout keeps its cuts, so that a response never changes the tokens of its prompt.
+            if self._format and not all(self._is_clean_cut(*pair) for pair in pairwise(run)):
+                yield from self._encode_whole(run, turns)
+            else:
+                for content, is_target, goes_on, _ in run:
+                    for i, piece in enumerate(cut_text(str(content))):
+                        yield Segment(piece, is_target, goes_on or i > 0)
+            if token is not None:
+                name_at = stop - len(text[start:stop].lstrip() or " ")
+                yield Segment(token, marks[bisect_right(edges, name_at)])
+                at, continues = stop, not self._tokenizer.prefix_after_special
 
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, ensure_ascii=False, indent=None, **options: json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, **options
-    )
-    # Today's date would give other tokens tomorrow. This is the one that Llama 3's templates fall back on.
-    environment.globals.update(raise_exception=raise_exception, strftime_now=date(2024, 7, 26).strftime)
-    # The generation tag marks responses for `transformers`, as our own marks do here.
-    source = re.sub(r"(\{%[-+]?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
-    try:
-        return environment.from_string(source)
-    except (jinja2.TemplateError, RecursionError) as error:
-        raise UserError(f"the chat template of tokenizer.path is broken: {error}.") from None
+    def _is_clean_cut(self, left: Segment, right: Segment) -> bool:
+        last, first = _LAST_WORD.search(str(left.content)[-48:]), _FIRST_WORD.match(str(right.content))
+        assert last and first
+        return self._cuts_cleanly(last[0], first[0], left.continues or last[0] != left.content)
+
+    def _encodes_alike(self, last: str, first: str, continues: bool) -> bool:
+        texts = [Segment(last, True, continues), Segment(first, True, True), Segment(last + first, True, continues)]
+        before, after, together = self._tokenizer.encode_segments(texts)
+        return before + after == together
+
+    def _encode_whole(self, run: list[Segment], turns: Turns) -> Iterator[Segment]:
+        """Text whose tokens change when it is cut at a response's edge, as the ids of one call of the tokenizer.
+
+        A token that lies across an edge is a target, as in `transformers`, unless it holds another speaker's text.
+        """
+        texts = list(accumulate(str(segment.content) for segment in run))
+        *starts, ids = self._tokenizer.encode_segments([Segment(text, True, run[0].continues) for text in texts])
+        others = [str(turn["content"]).replace(_BREAK, "") for turn in turns if turn["role"] != "assistant"]
+        spoken = tuple(filter(None, map(str.strip, others)))
+        is_target = [run[0].is_target] * len(ids)
+        for start, (left, right) in zip(starts, pairwise(run), strict=True):
+            n, lies_across = self._tokens_within(start, ids)
+            is_target[n:] = [right.is_target] * (len(ids) - n)
+            if lies_across and n < len(ids) and left.is_target != right.is_target:
+                before, after = str(left.content), str(right.content).lstrip()
+                is_target[n] = not (after.startswith(spoken) if left.is_target else before.endswith(spoken))
+        return map(Segment, ids, is_target)
+
+    def _tokens_within(self, start: list[int], ids: list[int]) -> tuple[int, bool]:
+        """How many of a text's `ids` lie wholly within a prefix that has the ids `start`, and if one lies partly."""
+        n = next((i for i, (a, b) in enumerate(zip(start, ids, strict=False)) if a != b), min(len(start), len(ids)))
+        first = max(0, n - 4)  # a character may be spelt in four tokens
+        wanted = self._tokenizer.decode(start[first:], special=True)
+
+        def decoded(stop: int) -> str:
+            return self._tokenizer.decode(ids[first:stop], special=True)
+
+        while n < len(ids) and decoded(n) != wanted and wanted.startswith(decoded(n + 1).rstrip("\ufffd")):
+            n += 1
+        return n, decoded(n) != wanted

@@ -59,9 +59,8 @@ class HuggingFaceTokenizer(Tokenizer):
         return {token.content: i for i, token in tokens if token.content not in self.specials}
 
     def model_with(self, tokens: Sequence[str]) -> dict[str, bytes]:
-        if not (
-            new := [name for name in dict.fromkeys(tokens) if name not in self.added and name not in self.specials]
-        ):
+        new = [name for name in dict.fromkeys(tokens) if name not in self.added and name not in self.specials]
+        if not new:
             return {"tokenizer.json": self.files["tokenizer.json"]}
         content = json.loads(self.files["tokenizer.json"])
         vocabulary, free_ids = self._model.get_vocab(), count(self.vocab_size)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchtrain.config.reading import TokenizerSection
+from torchtrain.config.reading import MAX_VOCAB_SIZE, TokenizerSection
 from torchtrain.datasets import hub_files as hub
 from torchtrain.datasets.readers.faults import LFS_POINTER
 from torchtrain.datasets.tokenizer.base import Tokenizer
@@ -53,17 +53,19 @@ def extend_tokenizer(tokenizer: Tokenizer, section: TokenizerSection) -> Tokeniz
     return extended
 
 
+def locate_tokenizer(path: str) -> str:
+    """A hub name's tokenizer, downloaded, as a local path. Any other path as it is."""
+    return str(hub.download_tokenizer(path, _MODELS, SETTINGS_FILES)) if hub.is_hub_name(path) else path
+
+
 def load_tokenizer(path: str | Path) -> Tokenizer:
     """A SentencePiece model or a tokenizer.json, by its path, its folder or a hub name. Raises UserError."""
-    place = Path(path).expanduser()
-    if hub.is_hub_name(str(path)):
-        place = hub.download_tokenizer(str(path), _MODELS, SETTINGS_FILES)
+    place = Path(locate_tokenizer(str(path))).expanduser()
     try:
         if place.is_dir():
             models = [place / name for name in _MODELS if (place / name).exists()]
-            models = (
-                models or [*place.glob("*.model")][:2] or [*place.glob("tekken*.json"), *place.glob("*.tiktoken")][:1]
-            )
+            foreign = [*place.glob("tekken*.json"), *place.glob("*.tiktoken")]  # so that the message names the format
+            models = models or list(place.glob("*.model"))[:2] or foreign[:1]
             if not models or (len(models) > 1 and models[0].name not in _MODELS):
                 raise UserError(f"{path} has no {' or '.join(_MODELS[:2])}. {_FIX}")
             place = models[0]
@@ -77,6 +79,8 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
         raise UserError(f"{place} is a Git LFS pointer, not a tokenizer. Run git lfs pull, or change tokenizer.path.")
     settings = read_settings(files, place.parent)
     tokenizer = _construct(place, model, files, settings.config)
+    if tokenizer.vocab_size > MAX_VOCAB_SIZE:
+        raise UserError(f"{place} has {tokenizer.vocab_size:,} token ids, and the limit is {MAX_VOCAB_SIZE:,}. {_FIX}")
     warn_of_missing_tokens(tokenizer, settings, place)
     return tokenizer
 

@@ -3,13 +3,16 @@
 The same files give the same model on every machine that has the same version of the library.
 """
 
+import hashlib
 import io
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 
+from torchtrain.config.reading import MAX_VOCAB_SIZE
 from torchtrain.datasets.cache import Cache, claim, key_of
 from torchtrain.datasets.files.sources import Source
 from torchtrain.datasets.readers.reader import Reader
@@ -31,23 +34,50 @@ def trained_tokenizer(sources: Sequence[Source], contents: Sequence[str], vocab_
     """`contents` holds a key for what each source's files contain."""
     if vocab_size <= _FIXED_PIECES:
         raise UserError(
-            f"a trained tokenizer needs more than {vocab_size} pieces, as it has one for each byte. "
+            f"a trained tokenizer needs more than {vocab_size} tokens, as it has one for each byte. "
             f"Set tokenizer.vocab_size to at least {_FIXED_PIECES + 1}, or set tokenizer.path."
+        )
+    if vocab_size > MAX_VOCAB_SIZE:
+        raise UserError(
+            f"a tokenizer may have {MAX_VOCAB_SIZE:,} tokens, not {vocab_size:,}. Set tokenizer.vocab_size."
         )
     for source in sources:
         if source.holds_tokens:
-            raise UserError(f"{source.name} holds token ids. Set tokenizer.path to the tokenizer that made them.")
+            raise _holds_ids(source)
     key = key_of(contents, [source.recipe for source in sources], vocab_size, SAMPLE_BYTES)
     path = cache.root / "tokenizers" / f"{key}.model"
-    if not path.exists():
-        with claim(path, wait=True):
-            if not path.exists():
-                sample = [text for source in sources for text in _sample(source, SAMPLE_BYTES // len(sources))]
-                logger.info(
-                    "Training a tokenizer of up to %d pieces on %.1f MB", vocab_size, sum(map(len, sample)) / 1e6
-                )
-                replace_bytes(path, _train(sample, vocab_size))
+    if tokenizer := _cached(path):
+        return tokenizer
+    with claim(path, wait=True):
+        if tokenizer := _cached(path):
+            return tokenizer
+        if path.exists():
+            logger.warning("The cached tokenizer %s is damaged, so it is trained again", path)
+        sample = [text for source in sources for text in _sample(source, SAMPLE_BYTES // len(sources))]
+        logger.info("Training a tokenizer of up to %d tokens on %.1f MB", vocab_size, sum(map(len, sample)) / 1e6)
+        model = _train(sample, vocab_size)
+        replace_bytes(path.with_suffix(".sha256"), _checksum(model))  # first, so that no new model is without one
+        replace_bytes(path, model)
     return load_tokenizer(path)
+
+
+def _cached(path: Path) -> Tokenizer | None:
+    """None if it is missing or damaged. Version 0.1 kept no checksum, so its tokenizers only have to load."""
+    checksum = path.with_suffix(".sha256")
+    if not path.exists() or (checksum.exists() and checksum.read_bytes() != _checksum(path.read_bytes())):
+        return None
+    try:
+        return load_tokenizer(path)
+    except UserError:
+        return None
+
+
+def _checksum(model: bytes) -> bytes:
+    return hashlib.sha256(model).hexdigest().encode()
+
+
+def _holds_ids(source: Source) -> UserError:
+    return UserError(f"{source.name} holds token ids. Set tokenizer.path to the tokenizer that made them.")
 
 
 def _sample(source: Source, budget: int) -> Iterator[str]:
@@ -59,8 +89,11 @@ def _sample(source: Source, budget: int) -> Iterator[str]:
         left = budget * file.size // total
         with closing(reader.records(file)) as records:
             for record in records:
-                turns = record.turns or ()
-                text = record.text + TURN_END.join(HEADINGS[turn["role"]] + turn["content"] for turn in turns)
+                if record.tokens:
+                    raise _holds_ids(source)
+                turns = record.example.turns if record.example else ()
+                said = (HEADINGS[turn["role"]] + str(turn.get("content", "")) for turn in turns)
+                text = record.text + TURN_END.join(said)
                 yield from cut_text(text[: left + 1])
                 if (left := left - len(text.encode())) < 0:
                     break

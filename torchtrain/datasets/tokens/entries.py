@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,7 +21,8 @@ from torchtrain.datasets.samples import Stream
 from torchtrain.datasets.segments import Segment
 from torchtrain.datasets.tokenizer.base import Tokenizer
 from torchtrain.datasets.tokens.index import open_entry
-from torchtrain.datasets.tokens.layout import FIRST_RELEASE, kinds_in, probe, sample_of, segments_of
+from torchtrain.datasets.tokens.layout import FIRST_RELEASE, Sample, kinds_in, probe, sample_of, segments_of
+from torchtrain.datasets.tokens.shards import Damaged
 from torchtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -29,7 +32,7 @@ _COMPARED_AT_ONCE = 4096  # segments
 
 class Entry(NamedTuple):
     folder: Path
-    uncounted: Tally  # to add to the entry's own tally, since version 0.1 counted neither examples nor notes
+    uncounted: Tally  # to add to the entry's own tally: unknown tokens, and what version 0.1 did not count
 
 
 def code_key() -> str:
@@ -61,8 +64,8 @@ def find_entries(
         except UserError:  # a record that was read then is refused now
             if not is_kept:
                 raise
-            chosen = {"key": None}
-        if is_kept and chosen["key"] != old_folder.name:
+            chosen = {"is_outdated": True}
+        if is_kept and chosen["is_outdated"]:
             outdated.append(part)
             return Entry(old_folder, Tally())
         return Entry(old_folder.with_name(chosen["key"]), Tally(**chosen["uncounted"]))
@@ -77,32 +80,47 @@ def find_entries(
     return entries
 
 
-def entry_folders(
-    source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache, shard_chars: int
-) -> list[Path]:
-    return [entry.folder for entry in find_entries(source, parts, tokenizer, cache, shard_chars)]
-
-
 def _choose(old_folder: Path, part: Part, source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
     """Version 0.1 made `old_folder`, keyed by the inputs alone. It serves as long as the part reads as it did then."""
     sample = sample_of(part.files, source.options, tokenizer)
     segments = sample.start + sample.later
     marks = [(segment.is_target, segment.opens) for segment in segments]
-    key = key_of(old_folder.name, tokenizer.encode_segments(segments), marks, sample.probes)
-    chosen: dict[str, Any] = {"key": key, "uncounted": {}}
+    encoded = tokenizer.encode_segments(segments)
+    key = key_of(old_folder.name, encoded, marks, sample.probes)
+    uncounted: dict[str, Any] = {"sampled": _count_unknown(segments, encoded, tokenizer)}
+    is_outdated = False
     if (built := open_entry(old_folder)) and built[0]:
-        stored, tally = Stream.of("", None, built[0]), sample.tally
-        same = _matches(stored, sample.start, tokenizer, whole=sample.is_whole)
-        kinds = kinds_in(part.files, source.options, tokenizer) if same and not sample.is_whole else ()
-        if any(probe(kind) != FIRST_RELEASE.get(kind) for kind in kinds):
-            # Some content of these kinds reads otherwise now, and only a full pass shows whether the part has any.
-            reader = Reader(source.options)
-            same = _matches(stored, segments_of(part.files, reader, tokenizer), tokenizer, whole=True)
-            tally = reader.tally
-        if same:
-            chosen = {"key": old_folder.name, "uncounted": {"examples": tally.examples, "notes": tally.notes}}
+        with suppress(Damaged):  # it is then built again, under today's key
+            tally = _tally_if_same(Stream.of("", None, built[0]), sample, part, source, tokenizer)
+            is_outdated = tally is None
+            if tally is not None:
+                key, uncounted = old_folder.name, uncounted | {"examples": tally.examples, "notes": tally.notes}
     check_unchanged(part.files)
-    return chosen
+    return {"key": key, "uncounted": uncounted, "is_outdated": is_outdated}
+
+
+def _tally_if_same(stored: Stream, sample: Sample, part: Part, source: Source, tokenizer: Tokenizer) -> Tally | None:
+    """Today's tally of as much as was compared, if the part reads as version 0.1 `stored` it."""
+    if not _matches(stored, sample.start, tokenizer, whole=sample.is_whole):
+        return None
+    kinds = () if sample.is_whole else kinds_in(part.files, source.options, tokenizer)
+    if all(probe(kind) == FIRST_RELEASE.get(kind) for kind in kinds):
+        return sample.tally
+    # Some content of these kinds reads otherwise now, and only a full pass shows whether the part has any.
+    reader = Reader(source.options)
+    return reader.tally if _matches(stored, segments_of(part.files, reader, tokenizer), tokenizer, whole=True) else None
+
+
+def _count_unknown(segments: list[Segment], encoded: list[list[int]], tokenizer: Tokenizer) -> dict[str, int]:
+    """As `Tally.sampled` has it. BOS, EOS and a template's special tokens are not text, and do not count."""
+    counts: Counter[str] = Counter()
+    markers = set(tokenizer.specials.values()) - {tokenizer.unknown_id}
+    for segment, ids in zip(segments, encoded, strict=True):
+        if segment.content not in markers:
+            for name in ("tokens", "targets")[: 1 + segment.is_target]:
+                counts[name] += len(ids)
+                counts[f"unknown {name}"] += 0 if tokenizer.unknown_id is None else ids.count(tokenizer.unknown_id)
+    return dict(+counts)
 
 
 def _matches(stored: Stream, segments: Iterable[Segment], tokenizer: Tokenizer, *, whole: bool) -> bool:

@@ -8,26 +8,28 @@ import io
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import islice
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from itertools import islice, repeat
+from typing import NamedTuple
 
 from torchtrain.config.reading import ReadOptions
 from torchtrain.datasets.cache import key_of
 from torchtrain.datasets.files.sources import DataFile
 from torchtrain.datasets.readers.faults import BadRecord, Tally
 from torchtrain.datasets.readers.reader import Reader
+from torchtrain.datasets.readers.records import Record
 from torchtrain.datasets.segments import Segment, cut_text
 from torchtrain.datasets.tokenizer.base import Tokenizer
-from torchtrain.datasets.tokenizer.chat import ChatFormat
+from torchtrain.datasets.tokenizer.chat import SPELT_OUT
+from torchtrain.datasets.tokenizer.raw_bytes import ByteTokenizer
 
 SAMPLE_CHARS = 1 << 17
 _SAMPLE_FILES = 32
 _PROSE = ("text", "topics")  # formats that are not tables of records
 
-# For each kind of content, small files with its rarer cases. Editing one makes the cache build that kind again.
+# For each kind of content, small files with its rarer cases. Editing one makes the cache check that kind again.
 _TEXT = " \n\tTwo  words <s> caf\xe9 e\u0301 \ufb01\xa0\u200b\u4e2d <b>&amp; http://a.b 12 \r\n\n\n\ufeffEND \n"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "model", "human", "gpt", "user", "chatgpt")
+_EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 _CONVERSATIONS = [
     {"messages": [{"role": role, "content": _TEXT} for role in _ROLES], "system": "a"},
     {"messages": [{"role": "user", "content": "unanswered"}]},
@@ -36,14 +38,28 @@ _CONVERSATIONS = [
     {"instruction": "", "input": " ", "output": _TEXT},
     {"instruction": "a", "context": "b", "input": "c", "response": "d"},
     {"prompt": "a ", "completion": " b", "system": "c"},
+    {"instruction": "a", "context": "b", "output": "c", "history": [["d", "e"]], "loss_mask": [0, 1]},
+    {"question": "a", "answer": "b", "system_prompt": "c", "reasoning": "d", "tools": [{"name": "e"}]},
+    {"prompt": "a", "completion": "b", "label": False},
+    {"prompt": _EXCHANGE, "completion": _EXCHANGE[1:] * 2},
+    {"messages": [_EXCHANGE[0], _EXCHANGE[1] | {"weight": 0}, _EXCHANGE[0]], "chosen": "c", "rejected": "d"},
+    {"messages": _EXCHANGE, "images": ["a"]},
+    {"messages": [_EXCHANGE[0], {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": 1}}]}]},
+    {"input_ids": [1, 5, 6, 0], "labels": [-100, -100, 6, -100], "attention_mask": [1, 1, 1, 0]},
 ]
 _PROBES = {
     "text": [_TEXT + "long line " * 500 + "\n\0\n" + _TEXT + "\x1a"],
     "json": [(json.dumps({"id": 1, " Text": _TEXT}) + '\n{"text": " "}\n{broken\n{"text": 1}\n{"text": "a"}') * 2],
-    "csv": [f'Title\nid;text\n1;"{_TEXT}"""\n\n2;\nid;text\n3;a;b\n4; a \n5; a '],
+    "csv": [
+        f'Title\nid;text\n1;"{_TEXT}"""\n\n2;\nid;text\n3;a;b\n4; a \n5; a ',
+        'id\ttext\n1\t"a\n2\tb"\n3\t"c\n\td"',
+    ],
     "turns": list(map(json.dumps, _CONVERSATIONS)),
 }
-_TEMPLATE = "{% for m in messages %}{{ bos_token + m.role }}: {{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
+_TEMPLATE = (
+    "{{ tools }}{% for m in messages %}{{ bos_token + m.role }}: {{ m.reasoning_content }}{{ m.content | trim }}"
+    "{{ m.tool_calls }}{{ eos_token }}\n{% endfor %}"
+)
 
 # What the probes gave in version 0.1, whose cache keys have no digest.
 FIRST_RELEASE = {
@@ -64,27 +80,88 @@ class Sample(NamedTuple):
 
 
 def segments_of(files: Iterable[DataFile], reader: Reader, tokenizer: Tokenizer) -> Iterator[Segment]:
-    bos = [] if tokenizer.bos_id is None else [Segment(tokenizer.bos_id, opens=True)]
-    eos = [] if tokenizer.eos_id is None else [Segment(tokenizer.eos_id)]
     for file in files:
-        owed: list[Segment] = []  # a text's EOS, due once the next record shows that the text does not go on
+        text: _Text | None = None  # it ends once the next record shows that it does not go on
         for record in reader.records(file):
-            if record.turns:
-                chat = tokenizer.chat  # a template that fails on any turns is no fault of this record
+            if text and not record.continues:
+                yield from text.end()
+                text = None
+            if record.example or record.tokens:
+                if record.example:
+                    tokenizer.chat  # noqa: B018 (a template that fails on any turns is no fault of this record)
                 try:
-                    yield from chat.segments(record.turns, all_targets=reader.options.train_on_prompts)
+                    yield from _example_segments(record, reader, tokenizer)
                 except BadRecord as bad:
                     reader.reject(file, bad, record.line)
-                else:
-                    reader.tally.examples += 1
-                continue
-            if not (continues := record.continues):
-                yield from owed + bos
-            for piece in cut_text(record.text):
-                yield Segment(piece, continues=continues, opens=not continues and not bos)
-                continues = True
-            owed = eos
-        yield from owed
+            else:
+                text = text or _Text(reader, tokenizer)
+                yield from text.add(record.text)
+        if text:
+            yield from text.end()
+
+
+class _Text:
+    """A document of plain text, which may come in pieces: BOS, the text and EOS."""
+
+    def __init__(self, reader: Reader, tokenizer: Tokenizer) -> None:
+        self._reader, self._tokenizer = reader, tokenizer
+        self._last: Segment | None = None
+        self._names_special = False
+
+    def add(self, text: str) -> Iterator[Segment]:
+        tokenizer = self._tokenizer
+        parses = self._reader.options.parse_special_tokens
+        self._names_special = self._names_special or (not parses and bool(tokenizer.special_names.search(text)))
+        at = 0
+        for start, stop, token in tokenizer.find_specials(text) if parses else ():
+            yield from self._append([*filter(None, cut_text(text[at:start])), token])
+            at = stop
+        yield from self._append(filter(None, cut_text(text[at:])))
+
+    def end(self) -> Iterator[Segment]:
+        if self._names_special:
+            self._reader.tally.note([SPELT_OUT])
+        if (eos := self._tokenizer.eos_id) is not None and self._last and self._last.content != eos:
+            yield Segment(eos)
+
+    def _append(self, contents: Iterable[str | int]) -> Iterator[Segment]:
+        bos = self._tokenizer.bos_id
+        for content in contents:
+            if self._last is None:
+                has_bos = bos is not None and content != bos  # a text that names its own gets no second one
+                if bos is not None and has_bos:
+                    yield Segment(bos, opens=True)
+                self._last = Segment(content, opens=not has_bos)
+            else:
+                goes_on = isinstance(self._last.content, str) or not self._tokenizer.prefix_after_special
+                self._last = Segment(content, continues=goes_on and isinstance(content, str))
+            yield self._last
+
+
+def _example_segments(record: Record, reader: Reader, tokenizer: Tokenizer) -> list[Segment]:
+    """A conversation or token ids, which the reader's tally then counts."""
+    if record.tokens:
+        ids, is_target = record.tokens
+        if not 0 <= min(ids) <= max(ids) < tokenizer.vocab_size:
+            wrong = next(token for token in ids if not 0 <= token < tokenizer.vocab_size)
+            problem = f"input_ids has {wrong}, but the tokenizer's ids run from 0 to {tokenizer.vocab_size - 1}"
+            raise BadRecord(problem, "Set tokenizer.path to the tokenizer that made them")
+        first, *rest = map(Segment, ids, is_target or repeat(True))
+        reader.tally.examples += is_target is not None
+        return [first._replace(opens=True), *rest]
+    assert record.example
+    turns, untrained, variables, notes = record.example
+    segments = tokenizer.chat.segments(
+        turns,
+        all_targets=reader.options.train_on_prompts,
+        untrained=untrained,
+        variables=variables,
+        parse_special_tokens=reader.options.parse_special_tokens,
+        notes=notes,
+    )
+    reader.tally.examples += 1
+    reader.tally.note(dict.fromkeys(notes))
+    return segments
 
 
 def sample_of(files: list[DataFile], options: ReadOptions, tokenizer: Tokenizer) -> Sample:
@@ -132,12 +209,16 @@ class _ProbeFile(DataFile):
         return io.BufferedReader(io.BytesIO(self.path.encode()))  # its content stands in for its path
 
 
+class _ProbeTokenizer(ByteTokenizer):
+    def __init__(self, template: str | None) -> None:
+        super().__init__({}, {"chat_template": template})
+        self.bos_id, self.eos_id, self.specials = 1, 2, {"<s>": 1, "</s>": 2}
+        self.prefix_after_special = False
+
+
 def probe(kind: str) -> str:
     """A digest of what today's code makes of one kind of content, whatever the tokenizer and options."""
-    tokenizer: Any = SimpleNamespace(bos_id=1, eos_id=2, specials={"<s>": 1, "</s>": 2}, special_pattern="</?s>")
-    tokenizer.config, tokenizer.prefix_after_special = {}, False
-    tokenizer.chat_template = _TEMPLATE if kind == "template" else None
-    tokenizer.chat = ChatFormat(tokenizer)
+    tokenizer = _ProbeTokenizer(_TEMPLATE if kind == "template" else None)
     format, contents = (kind, _PROBES[kind]) if kind in ("text", "json", "csv") else ("json", _PROBES["turns"])
     files = [_ProbeFile(content, format, len(content), 0, 0, 0) for content in contents]
     return key_of(list(segments_of(files, Reader(ReadOptions(skip_bad_records=True)), tokenizer)))

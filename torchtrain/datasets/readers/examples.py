@@ -1,0 +1,184 @@
+"""What a record with responses means: which turns it has, which are learnt, and what its other fields change."""
+
+from collections.abc import Mapping
+from itertools import compress
+from typing import Any, NamedTuple
+
+from torchtrain.config.reading import ReadOptions
+from torchtrain.datasets.readers.faults import BadRecord
+from torchtrain.datasets.readers.fields import (
+    describe,
+    filled,
+    is_blank,
+    json_data,
+    media_in,
+    number,
+    parsed,
+    plain,
+    string,
+)
+from torchtrain.datasets.readers.turns import ONLY_TEXT, REASONING, ReadTurn, TurnReader, are_turns, reasoning_fields
+
+_INPUTS = ("context", "input")
+_SYSTEMS = ("system", "system_prompt", "system_message")
+_LABELS = ("label", "kto_tag")
+_WEIGHTS = ("weight", "loss_weight", "sample_weight")
+_FOR_TEMPLATE = ("tools", "functions", "documents", "chat_template_kwargs", "enable_thinking")
+_MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
+NO_LABEL = -100
+
+# Fields that other trainers read, and that are counted in a warning where they have no effect here.
+_UNUSED = {
+    "rejected": "rejected is not used, as torchtrain does no preference training",
+    "chosen": "chosen is not used. Set data.response_field to train on it",
+    "input_ids": 'input_ids is not used. Set data.text_field = "input_ids" to train on it',
+    **{name: f"{name} is not a part of the prompt" for name in (*_INPUTS, "choices", "options")},
+    **{name: f"{name} is not used" for name in (*_LABELS, *REASONING, "tool_calls", "seq_lengths", "train_on")},
+}
+# All that are read beside a record's prompt and response, apart from pictures and their like.
+OTHER_FIELDS = (*_SYSTEMS, "history", "labels", *_WEIGHTS, *_FOR_TEMPLATE, *_MASKS, *_UNUSED)
+
+
+class Example(NamedTuple):
+    turns: list[dict[str, Any]]
+    untrained: frozenset[int]  # indices of responses that are context only
+    variables: dict[str, Any]  # for the chat template, such as tools
+    notes: list[str]
+
+
+class TokenIds(NamedTuple):
+    ids: list[int]
+    is_target: list[bool] | None  # None where the record has no labels and no mask
+
+
+def read_example(row: Mapping[str, Any], main: Mapping[str, Any], options: ReadOptions) -> Example | None:
+    """None for a record that is marked as one not to learn.
+
+    `main` has the names and values of the record's conversation, or of its prompt and its response.
+    """
+    if media := media_in(row):
+        raise BadRecord(f"the record has {media!r}", ONLY_TEXT)
+    reader = TurnReader(options.encoding)
+    others = filled(row, (name for name in OTHER_FIELDS if name not in map(plain, main)))
+    if not _is_wanted(others, reader):
+        return None
+    turns = _main_turns(main, others, reader)
+    opening = next((i for i, turn in enumerate(turns) if turn.message["role"] != "system"), len(turns))
+    if "history" in others:
+        turns[opening:opening] = reader.history(others.pop("history"))
+    if "loss_mask" in others:
+        turns = _masked(turns, parsed(others.pop("loss_mask")), reader)
+    for name in (name for name in reversed(_SYSTEMS) if name in others):
+        system = reader.said_by("system", others[name], name)
+        if system not in turns[:1]:  # a data set may give it in both places
+            turns.insert(0, system)
+    last = turns[-1].message if turns else {}
+    for name in REASONING:
+        if isinstance(others.get(name), str) and last.get("role") == "assistant" and "reasoning_content" not in last:
+            last |= reasoning_fields(string(others.pop(name), name, options.encoding))
+    notes = reader.notes + [_UNUSED[name] for name in others if name in _UNUSED]
+    untrained = frozenset(i for i, turn in enumerate(turns) if not turn.is_trained)
+    return Example([turn.message for turn in turns], untrained, _variables(others, options.encoding), notes)
+
+
+def read_token_ids(row: Mapping[str, Any], value: Any) -> TokenIds:
+    """A record that is tokenised already, with labels as `transformers` takes them: each is its token, or -100."""
+    ids = _integers(value, "input_ids", None)
+    given = {name: _integers(each, name, len(ids)) for name, each in filled(row, ("labels", *_MASKS)).items()}
+    is_present = given.pop("attention_mask", None)
+    if (labels := given.get("labels")) is not None:
+        kept = zip(ids, labels, is_present or [1] * len(ids), strict=True)
+        for i, (token, label, is_kept) in enumerate(kept):
+            if is_kept and label not in (token, NO_LABEL):
+                fix = f"Give each label as its own token or {NO_LABEL}, not shifted by one"
+                raise BadRecord(f"labels[{i}] is {label}, but input_ids[{i}] is {token}", fix)
+        given["labels"] = [label != NO_LABEL for label in labels]
+    is_target = list(map(all, zip(*given.values(), strict=True))) if given else None
+    if is_present is not None:  # the rest is padding
+        ids, is_target = list(compress(ids, is_present)), is_target and list(compress(is_target, is_present))
+    return TokenIds(ids, is_target)
+
+
+def _is_wanted(others: dict[str, Any], reader: TurnReader) -> bool:
+    """Takes the fields that it understands out of `others`. A label such as 3 or "spam" is a class, and stays."""
+    flags = {name: str(others[name]).strip().lower() for name in _LABELS if isinstance(others.get(name), bool | str)}
+    names = [name for name, flag in flags.items() if flag in ("true", "false")]
+    return all([reader.is_on(others.pop(name), name) for name in (*names, *_WEIGHTS) if name in others])
+
+
+def _main_turns(main: Mapping[str, Any], others: dict[str, Any], reader: TurnReader) -> list[ReadTurn]:
+    (name, prompt), *rest = main.items()
+    if not rest:
+        turns = reader.turns(prompt, name)
+        if isinstance(others.get("chosen"), str | dict | list):
+            return _answered(turns, _response(others.pop("chosen"), "chosen", reader, may_be_json=True))
+        return turns
+    ((response_name, response),) = rest
+    if are_turns(parsed(prompt)):
+        turns = [turn._replace(is_trained=False) for turn in reader.turns(prompt, name)]
+        return _answered(turns, _response(response, response_name, reader, may_be_json=True))
+    paragraphs = [reader.said_by("user", prompt, name).message["content"]]
+    for extra in _INPUTS:
+        if extra in others and (plain(name) == "instruction" or isinstance(others[extra], str | bytes)):
+            text = reader.said_by("user", others.pop(extra), extra).message["content"]
+            # Unlike an instruction, a prompt is often made from these fields, which then stay beside it.
+            if plain(name) == "instruction" or text not in paragraphs[0]:
+                paragraphs.append(text)
+    turns = [ReadTurn({"role": "user", "content": "\n\n".join(paragraphs)})]
+    return _answered(turns, _response(response, response_name, reader, may_be_json=plain(response_name) == "chosen"))
+
+
+def _response(value: Any, name: str, reader: TurnReader, *, may_be_json: bool) -> list[ReadTurn]:
+    """A text, one turn or several."""
+    given = parsed(value) if may_be_json else value
+    if are_turns(listed := [given] if isinstance(given, dict) else given):
+        return reader.turns(listed, name)
+    if not isinstance(value, str | bytes) and type(value) is not int:
+        raise BadRecord(f"{name} is {describe(value)}, not text or turns", "Fix it or set data.response_field")
+    return [reader.said_by("assistant", value, name)]
+
+
+def _answered(prompt: list[ReadTurn], response: list[ReadTurn]) -> list[ReadTurn]:
+    """Preference data often gives the response as the whole conversation, or has it at the conversation's end."""
+    before, after = ([turn.message for turn in turns] for turns in (prompt, response))
+    if after[: len(before)] == before:
+        return prompt + response[len(before) :]
+    if after[0]["role"] in ("system", "user") and (after[0] in before or before[-1] in after):
+        return response
+    return prompt if before[-len(after) :] == after else prompt + response
+
+
+def _masked(turns: list[ReadTurn], mask: Any, reader: TurnReader) -> list[ReadTurn]:
+    responses = [i for i, turn in enumerate(turns) if turn.message["role"] == "assistant"]
+    if not isinstance(mask, list) or len(mask) not in (len(turns), len(responses)):
+        raise BadRecord(f"loss_mask is not a list with a flag for each of the {len(turns)} turns, or for each response")
+    indices = range(len(turns)) if len(mask) == len(turns) else responses
+    off = {i for i, flag in zip(indices, mask, strict=True) if not reader.is_on(flag, "a value of loss_mask")}
+    return [turn._replace(is_trained=False) if i in off else turn for i, turn in enumerate(turns)]
+
+
+def _variables(others: Mapping[str, Any], encoding: str | None) -> dict[str, Any]:
+    given = {name: parsed(others[name]) for name in _FOR_TEMPLATE if name in others}
+    variables = given.pop("chat_template_kwargs", {})
+    if not isinstance(variables, dict):
+        raise BadRecord(f"chat_template_kwargs is {describe(variables)}, not an object")
+    if isinstance(functions := given.pop("functions", None), list) and "tools" not in given:  # OpenAI's older name
+        given["tools"] = [{"type": "function", "function": function} for function in functions]
+    if "enable_thinking" in given:
+        given["enable_thinking"] = number(given["enable_thinking"]) != 0
+    if "tools" in given:
+        tools = given["tools"] = [given["tools"]] if isinstance(given["tools"], dict) else given["tools"]
+        if not isinstance(tools, list):
+            raise BadRecord(f"tools is {describe(tools)}, not a list of tool definitions")
+        given["tools"] = list(map(parsed, tools))
+    variables = {name: value for name, value in (variables | given).items() if not is_blank(value)}
+    return json_data(variables, "a tool or a template's variable", encoding)
+
+
+def _integers(value: Any, name: str, length: int | None) -> list[int]:
+    numbers = parsed(value)
+    if not isinstance(numbers, list) or not set(map(type, numbers)) <= {int, bool}:
+        raise BadRecord(f"{name} is not a list of integers")
+    if length is not None and len(numbers) != length:
+        raise BadRecord(f"{name} has {len(numbers):,} values, and input_ids {length:,}")
+    return list(map(int, numbers))

@@ -1,0 +1,90 @@
+"""The fields of a record or a turn, however their names are capitalised and their values spelt."""
+
+import json
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from torchtrain.datasets.readers.faults import (
+    MARK_UNDECODABLE,
+    MAX_RECORD_CHARS,
+    BadRecord,
+    check_text,
+    too_long,
+    too_many_values,
+)
+
+_MEDIA = {"image", "images", "image_url", "pixel_values", "video", "videos", "audio", "audios"}
+
+
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    """Field names match whatever their case and the space around them."""
+    return name.strip().lower()
+
+
+def is_blank(value: Any) -> bool:
+    """Null, or an empty cell, list or object. pandas writes an empty cell as NaN, which differs from itself."""
+    return value is None or value != value or (value.strip() if isinstance(value, str) else value) in ("", [], {})
+
+
+def filled(row: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Those of the named fields that `row` has and that are not blank, in the order of `names`."""
+    by_name = {plain(key): value for key, value in row.items()} | row
+    return {name: by_name[name] for name in names if name in by_name and not is_blank(by_name[name])}
+
+
+def media_in(row: Mapping[str, Any]) -> str | None:
+    """The name of a field that holds a picture, a video or a sound."""
+    return next((key for key, value in row.items() if is_media(key) and not is_blank(parsed(value))), None)
+
+
+def is_media(name: str) -> bool:
+    return plain(name) in _MEDIA
+
+
+def parsed(value: Any) -> Any:
+    """The list or object that a string spells in JSON, as a CSV cell has to. Any other value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        if bad := too_many_values(value):
+            raise bad
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def number(value: Any) -> float | None:
+    """A flag or a weight, also as a CSV cell spells it. None if it is neither."""
+    if isinstance(value, str):
+        value = {"true": 1, "false": 0}.get(plain(value[:20]), value)
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def string(value: Any, name: str, encoding: str | None) -> str:
+    """Raises BadRecord unless `value` is valid text."""
+    if isinstance(value, bytes):  # older Parquet writers do not mark their strings
+        value = value.decode(encoding or "utf-8", MARK_UNDECODABLE)
+    if not isinstance(value, str):
+        raise BadRecord(f"{name} is {describe(value)}, not text", "Fix it or set data.text_field")
+    if len(value) > MAX_RECORD_CHARS:
+        raise too_long()
+    return check_text(value, encoding)
+
+
+def json_data(value: Any, name: str, encoding: str | None) -> Any:
+    """Raises BadRecord unless `value` is what JSON can hold, with valid text. A template gets nothing else."""
+    try:
+        check_text(json.dumps(value, ensure_ascii=False), encoding)
+    except TypeError:
+        raise BadRecord(f"{name} has a value that is not text, a number, a list or an object") from None
+    return value
+
+
+def describe(value: Any) -> str:
+    kinds = {dict: "an object", list: "a list", type(None): "null or missing"}
+    return kinds.get(type(value)) or ascii(value)[:40]
