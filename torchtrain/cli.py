@@ -56,6 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     config.add_argument("--schema", action="store_true", help="print the JSON Schema instead")
     prepare = add("prepare", _prepare, **_takes_config("torchtrain prepare"))
     prepare.add_argument("--show", type=_count, metavar="N", help="print the first N documents, decoded from the cache")
+    data = add("data", _data, **_takes_config("torchtrain data"))
+    data.usage = "torchtrain data [CONFIG | RUN] [options] [--section.key VALUE ...]"
+    data.add_argument("--step", type=_count, metavar="N", help="show that step's sequences, with their targets marked")
+    data.add_argument("--json", action="store_true", help="print JSON, and no log")
     _add_model_commands(add)
     plan = add("plan", _plan, **_takes_config("torchtrain plan --gpus N --gpu-type T"))
     plan.add_argument("--gpus", type=_count, required=True, metavar="N", help="GPUs in the whole job")
@@ -156,6 +160,16 @@ def _prepare(options: argparse.Namespace, rest: list[str]) -> int:
     set_up_logging()
     for document in prepare(config, show=options.show or 0):
         print(printable(document), end="\n\n")
+    return 0
+
+
+def _data(options: argparse.Namespace, rest: list[str]) -> int:
+    """lengths, padding and what was left out of a config's or a run's data; or one step's sequences"""
+    from torchtrain.commands.show_data import show_data
+
+    if not options.json:
+        set_up_logging()
+    show_data(rest, options.step, as_json=options.json)
     return 0
 
 
