@@ -75,7 +75,8 @@ class TrainingSection(Section):
         "full only each block's input.",
     )
     z_loss: NonNegativeFloat = Field(
-        default=0.0, description="Weight of a penalty on the squared logsumexp of the logits. It stays out of `loss`."
+        default=0.0,
+        description="Weight of a penalty on the squared logsumexp of the logits. It is logged apart from `loss`.",
     )
     spike_factor: float | None = Field(
         default=None,

@@ -135,7 +135,7 @@ class _Loop:
         if progress.unwritten_row:
             self._take_over_folder()
             going_on = self._report(progress.unwritten_row)
-        elif progress.step == 0 and getattr(self.run.config.validation, "at_start", False) and self._validation_due(0):
+        elif progress.step == 0 and self.run.config.validation.at_start and self._validation_due(0):
             going_on = self._report({"step": 0})
         if not going_on:
             self.failure.raise_on_all(self.run.peers)
