@@ -3,20 +3,25 @@
 import itertools
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 
-def replace_bytes(path: Path, *contents: bytes) -> None:
+def replace_stream(path: Path, chunks: Iterable[bytes]) -> None:
     """Write a file, and make its folder. Readers see the old content or the new, even if several processes write."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.writelines(contents)
+            file.writelines(chunks)
         flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def replace_bytes(path: Path, *contents: bytes) -> None:
+    replace_stream(path, contents)
 
 
 def replace_text(path: Path, text: str) -> None:

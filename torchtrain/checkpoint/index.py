@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -18,6 +17,7 @@ from torch.distributed.checkpoint.metadata import (
 
 from torchtrain.checkpoint.manifest import DamagedCheckpoint
 from torchtrain.errors import TorchtrainError
+from torchtrain.torch_private import StorageInfo
 
 # BytesStorageMetadata is left out, since what it indexes would be another pickle.
 _ALLOWED = {

@@ -124,6 +124,7 @@ class Peers:
     def limit_waits(self, mesh: DeviceMesh, model: torch.nn.Module) -> None:
         """Give the job's timeout to the meshes' groups, which ignore the one that `init_process_group` got."""
         meshes = {mesh, *(getattr(p, "device_mesh", mesh) for p in model.parameters())}  # replicas have a finer one
+        meshes.add(getattr(model, "context_mesh", mesh))
         for group in (*(group for each in meshes for group in each.get_all_groups()), dist.group.WORLD):
             assert group is not None
             _set_timeout(group, self.timeout)

@@ -19,6 +19,7 @@ _STEPS, _SAVE_INTERVAL, _MOST_TP = 6, 2, 8
 _TOLERANCE, _TOLERANCE_16_BIT = {"cpu": 1e-5, "cuda": 1e-4}, 3e-2
 FEATURES: dict[str, Keys] = {
     "windows and q/k norms": {"model__name": "gemma3", "model__sliding_window": 11, "model__window_pattern": "SF"},
+    "LoRA": {"lora__rank": 3},
     "Muon": {"optimizer__name": "Muon"},
 }
 
@@ -31,6 +32,7 @@ def meshes(n_ranks: int) -> dict[str, Keys | None]:
         "dp": {} if n_ranks > 1 else None,
         "tp": {tp: degrees[-1]} if degrees else None,
         "dp x tp": {tp: degrees[0], "training__activation_checkpoint": "selective"} if degrees[1:] else None,
+        "context parallelism": {"parallelism__context_parallel_degree": degrees[0]} if degrees else None,
         "replicas": {replicas: divisors(n_ranks)[1], "training__activation_checkpoint": "full"}
         if n_ranks > 1
         else None,
@@ -120,8 +122,10 @@ def _reference(subject: Subject, feature: str = "") -> Rows:
 
 
 def _describe(config: JobConfig, subject: Subject) -> str:
-    tp, replicas = config.parallelism.tensor_parallel_degree, config.parallelism.data_parallel_replicate_degree
-    return f"dp {subject.crew.size // tp} x tp {tp}" + f" in {replicas} replicas" * (replicas > 1)
+    degrees = config.parallelism
+    tp, cp = degrees.tensor_parallel_degree, degrees.context_parallel_degree
+    replicas = degrees.data_parallel_replicate_degree
+    return f"dp {subject.crew.size // tp} x tp {tp}" + f" in {replicas} replicas" * (replicas > 1) + f", cp {cp}" * (cp > 1)
 
 
 def _compare(rows: Rows, expected: Rows, tolerance: float) -> str:
