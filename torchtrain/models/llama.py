@@ -17,7 +17,7 @@ from torchtrain.config.model import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.models.attention import Attend, DocumentAttention, KVCache, causal_attention
 from torchtrain.models.initialisation import Normal, fill_shards, initial_values
-from torchtrain.models.loss import linear_cross_entropy
+from torchtrain.models.loss import Losses, linear_cross_entropy, linear_cross_entropy_with_z_loss
 from torchtrain.models.rope import rope_tables, rotate
 
 
@@ -125,12 +125,19 @@ class Block(nn.Module):
 class OutputHead(Linear):
     """Logits, or with targets their summed loss. The chunks run inside one call, so FSDP gathers and reduces once."""
 
-    def forward(self, input: Tensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0) -> Tensor:
+    z_loss = 0.0  # above 0, the result is `Losses`, whose objective has this term too
+    compile_backend: str | None = None
+
+    def forward(
+        self, input: Tensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0
+    ) -> Tensor | Losses:
         if targets is None:
             return super().forward(input)
         if self.bias is not None:
             raise UserError("the fused loss would leave out output.bias. In OutputHead, take the loss of the logits.")
-        return linear_cross_entropy(input, self.weight.to(input.dtype), targets, grad_scale=grad_scale)
+        loss = partial(linear_cross_entropy_with_z_loss, z_loss=self.z_loss) if self.z_loss else linear_cross_entropy
+        weight = self.weight.to(input.dtype)
+        return loss(input, weight, targets, grad_scale=grad_scale, compile_backend=self.compile_backend)
 
 
 class Llama(nn.Module):
@@ -191,7 +198,7 @@ class Llama(nn.Module):
         grad_scale: Tensor | float = 1.0,
         positions: Tensor | None = None,
         attend: Attend | None = None,
-    ) -> Tensor:
+    ) -> Tensor | Losses:
         """The loss summed over targets other than -100, or the logits if there are no targets.
 
         `tokens` and `targets` are [batch, positions], with `targets[:, i]` the token that follows `tokens[:, i]`.

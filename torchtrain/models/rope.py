@@ -1,6 +1,7 @@
 """Rotary position embedding. Feature i pairs with feature i + head_dim / 2, as in Hugging Face's weights."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +55,24 @@ def rotate(x: Tensor, table: Tensor | None) -> Tensor:
         return x
     if (dim := 2 * table.size(-1)) < x.size(-1):
         return torch.cat((rotate(x[..., :dim], table), x[..., dim:]), dim=-1)
-    cos, sin = table.unbind()
+    return _turned(x, *table.unbind()) if table.requires_grad else _Rotation.apply(x, table)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
+    halves = torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin)
+    return torch.cat([half.to(x.dtype) for half in halves], dim=-1)
+
+
+class _Rotation(torch.autograd.Function):
+    """A rotation's gradient is the rotation back. Autograd's own would move twice the bytes, if it is not compiled."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor) -> Tensor:
+        ctx.save_for_backward(table)
+        return _turned(x, *table.unbind())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        cos, sin = ctx.saved_tensors[0].unbind()
+        return _turned(grad, cos, -sin), None

@@ -1,8 +1,7 @@
 """Where each of Llama's modules goes on the tp axis."""
 
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle
 
 from torchtrain.errors import UserError
 from torchtrain.models import Llama
@@ -16,7 +15,7 @@ def llama_tp_plan() -> dict[str, ParallelStyle]:
     drops the embedding's gradient.
     """
     return {
-        "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False),
+        "tok_embeddings": tp.VocabParallelEmbedding(),
         "layers.*.*_norm": tp.Replicated(),
         "layers.*.attention": tp.GatherSequence(),
         "layers.*.attention.w[qkv]": ColwiseParallel(use_local_output=False),

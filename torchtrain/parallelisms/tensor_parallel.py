@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel, parallelize_module
 
 from torchtrain.parallelisms.mesh import axis
+from torchtrain.torch_private import shard_offsets
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -105,6 +106,35 @@ class OnOwnHeads(Replicated):
         return super()._apply(module, device_mesh)
 
 
+class VocabParallelEmbedding(Replicated):
+    """Splits an `nn.Embedding` by rows, and its result by sequence.
+
+    Its forward runs on this rank's rows, as a plain tensor. With torch's `RowwiseParallel`, each rank would form the
+    gradient of the whole vocabulary.
+    """
+
+    split = ("weight",)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        module.register_forward_pre_hook(_own_rows)
+        module.register_forward_hook(_add_up_rows, always_call=True)
+        return super()._apply(module, device_mesh)
+
+
+def _own_rows(embedding: Any, args: tuple[Tensor]) -> Tensor:
+    rows, index = embedding.weight.to_local(), args[0] - shard_offsets(embedding.weight)[0]
+    vars(embedding).update(weight=rows, held=(index >= 0) & (index < len(rows)))  # hides the parameter for this call
+    return index % len(rows)
+
+
+def _add_up_rows(embedding: Any, args: Any, x: Tensor | None) -> Tensor | None:
+    _, held = (vars(embedding).pop(name, None) for name in ("weight", "held"))
+    if x is None:  # the forward has raised
+        return None
+    parts = DTensor.from_local(x.where(held[..., None], 0.0), embedding.weight.device_mesh, [Partial()])
+    return parts.redistribute(placements=[Shard(1)])
+
+
 class VocabParallelHead(Replicated):
     """Splits an `OutputHead` by vocabulary. Inside it all tensors are DTensors; its loss or logits are whole."""
 
@@ -112,8 +142,14 @@ class VocabParallelHead(Replicated):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         module.register_forward_pre_hook(_head_inputs)
-        module.register_forward_hook(lambda _, args, result: result.full_tensor().clone())  # FSDP warns of a view
+        module.register_forward_hook(lambda _, args, result: _whole(result))
         return super()._apply(module, device_mesh)
+
+
+def _whole(result: Any) -> Any:
+    if isinstance(result, DTensor):
+        return result.full_tensor().clone()  # FSDP warns of a view
+    return result._replace(objective=_whole(result.objective), logged={k: _whole(x) for k, x in result.logged.items()})
 
 
 def _head_inputs(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
