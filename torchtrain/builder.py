@@ -1,9 +1,12 @@
 """From a config to a sharded model: meta device, shard, then memory. No rank ever holds the whole model."""
 
+import json
+import logging
 from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.config import JobConfig
@@ -11,32 +14,50 @@ from torchtrain.config.model import ModelSection
 from torchtrain.errors import UserError
 from torchtrain.models import Llama, LlamaConfig
 from torchtrain.models.initialisation import fill_shards, initial_values
+from torchtrain.models.lora import add_adapters, frozen_by
 from torchtrain.parallelisms import parallelize_llama
+from torchtrain.runtime.device import compute_dtype
+
+logger = logging.getLogger(__name__)
 
 # What may change under existing weights. Any other field of the shape, also a new one, may not.
-_FREE = ("norm_eps", "rope_theta", "rope_scaling", "depth_init")
+_FREE = (
+    "norm_eps",
+    "rope_theta",
+    "rope_scaling",
+    "rope_pattern",
+    "sliding_window",
+    "window_pattern",
+    "window_rope_theta",
+)
+VOCABULARY = ("tok_embeddings.weight", "output.weight")  # the parameters that have a row for each token
 
 
 def shape_of_source(config: ModelSection, source: LlamaConfig) -> LlamaConfig:
     """An existing model's shape, with the overrides that its weights allow, such as RoPE's."""
-    for key, value in (vars(source) | {"n_kv_heads": source.kv_heads}).items():
-        if key not in _FREE and (wanted := getattr(config, key)) not in (None, value):
+    for key, value in source.by_key().items():
+        wanted = config.family if key == "name" else getattr(config, key)
+        if key not in _FREE and wanted not in (None, value):
             raise UserError(
                 f'model.{key} = {wanted}, but model.init_from = "{config.init_from}" has {value}. Remove model.{key}.'
             )
     return config.shape(source)
 
 
-def fit_vocabulary(shape: LlamaConfig, config: ModelSection, n_pieces: int) -> LlamaConfig:
-    """The embedding gets a row for each of the tokenizer's pieces, unless the config or `init_from` says more."""
-    if config.vocab_size is None and config.init_from is None:
-        return replace(shape, vocab_size=n_pieces)
-    if n_pieces > shape.vocab_size:
-        mend = "Use that model's tokenizer." if config.init_from else f"Remove it, or raise it to {n_pieces}."
+def fit_vocabulary(shape: LlamaConfig, config: ModelSection, n_tokens: int, n_added: int = 0) -> LlamaConfig:
+    """The embedding gets a row for each of the tokenizer's tokens, unless the config or `init_from` says more.
+
+    That of `init_from` grows only by the `n_added` of `tokenizer.add_tokens`: more would be another model's tokenizer.
+    """
+    grows = shape.vocab_size < n_tokens <= shape.vocab_size + n_added
+    if config.vocab_size is None and (config.init_from is None or grows):
+        return replace(shape, vocab_size=n_tokens)
+    if n_tokens > shape.vocab_size:
+        fix = "Use that model's tokenizer." if config.init_from else f"Remove it, or raise it to {n_tokens}."
         origin = f' in model.init_from = "{config.init_from}"' if config.init_from else ""
         raise UserError(
-            f"the tokenizer has {n_pieces} pieces, more than the embedding's rows: "
-            f"model.vocab_size = {shape.vocab_size}{origin}. {mend}"
+            f"the tokenizer has {n_tokens} tokens, more than the embedding's rows: model.vocab_size = "
+            f"{shape.vocab_size}{origin}. {'Remove model.vocab_size, so that it can grow.' if grows else fix}"
         )
     return shape
 
@@ -44,6 +65,29 @@ def fit_vocabulary(shape: LlamaConfig, config: ModelSection, n_pieces: int) -> L
 def new_model(shape: LlamaConfig) -> Llama:
     """The whole model, on the meta device. Every command starts from this, so what is added here reaches them all."""
     return Llama.on_meta(shape)
+
+
+def adapt(model: Llama, config: JobConfig, device_type: str = "cuda") -> Llama:
+    """Apply `model.freeze` and `[lora]` to a model on the meta device. Frozen weights take the compute type."""
+    frozen = frozen_by(model, config.model.freeze)
+    # Only their own rows can teach a model new tokens, so these train beside any adapters.
+    rows = {model.get_parameter(name) for name in VOCABULARY if config.tokenizer.add_tokens}
+    if rows & frozen:
+        raise UserError("model.freeze has the embedding or the head, which must train to learn tokenizer.add_tokens.")
+    if config.lora.rank:
+        frozen, no_adapter = set(model.parameters()) - rows, frozen
+        add_adapters(model, config.lora, no_adapter)
+    elif config.lora.alpha or config.lora.targets:
+        logger.warning("LoRA is off, since lora.rank is 0: lora.alpha and lora.targets have no effect")
+    if all(p in frozen for p in model.parameters()):
+        raise UserError(f"model.freeze = {json.dumps(config.model.freeze)} leaves nothing to train. Name fewer.")
+    dtype = compute_dtype(config.training.precision, device_type)
+    for module in model.modules():
+        for name, p in list(module.named_parameters(recurse=False)):
+            if p in frozen:
+                setattr(module, name, nn.Parameter(p.detach().to(dtype), requires_grad=False))
+    model.tie_weights()
+    return model
 
 
 def allocate(model: Llama, device: torch.device | str) -> Llama:
@@ -55,6 +99,7 @@ def allocate(model: Llama, device: torch.device | str) -> Llama:
 def build_model(shape: LlamaConfig, config: JobConfig, mesh: DeviceMesh, device: torch.device) -> Llama:
     """A sharded model whose weights are still to be initialised or loaded."""
     model = new_model(shape)
+    model.output.z_loss = config.training.z_loss
     parallelize_llama(
         model,
         mesh,
@@ -63,5 +108,7 @@ def build_model(shape: LlamaConfig, config: JobConfig, mesh: DeviceMesh, device:
         compile=config.training.compile,
         reshard_after_forward=config.parallelism.reshard_after_forward,
         replicate_degree=config.parallelism.data_parallel_replicate_degree,
+        context_degree=config.parallelism.context_parallel_degree,
+        adapt=partial(adapt, config=config, device_type=mesh.device_type),
     )
     return allocate(model, device)

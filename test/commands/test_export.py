@@ -1,16 +1,19 @@
 """What export writes loads in transformers with no argument, and what was there before is safe."""
 
+import itertools
 import json
 import resource
 import shutil
 import signal
 import stat
+import sys
 import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.crashes import crash_at
 from support.hugging_face import (
     SCALING,
     edit_json,
@@ -21,7 +24,7 @@ from support.hugging_face import (
     their_model,
     their_tokenizer,
 )
-from support.runs import small
+from support.runs import saved_state, small
 from support.texts import CODE, TEXTS
 
 from torchtrain import TorchtrainError, UserError, train
@@ -125,11 +128,23 @@ def test_a_published_model_keeps_its_ends_and_its_sampling(tmp_path):
     assert their_model(tmp_path / "out").generation_config.to_dict().items() >= SAMPLING.items()
 
 
-def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_a_message(run, tmp_path):
-    source = open_source(str(shutil.copytree(run / "checkpoint/step-2", tmp_path / "step-2")))
-    shutil.rmtree(tmp_path / "step-2")
-    with pytest.raises(UserError, match=r"cannot read .*step-2.*Try again"):
-        source.fill({"norm.weight": torch.empty(32)})
+@pytest.mark.parametrize("moment", ["_open", "write_json"], ids=["before it is opened", "once it is open"])
+def test_an_export_succeeds_while_its_run_prunes(run, tmp_path, monkeypatch, moment):
+    old, new = (tmp_path / f"run/checkpoint/step-{step}" for step in (1, 2))
+    shutil.copytree(run / "checkpoint/step-2", old)
+    module = sys.modules[(open_source if moment == "_open" else export).__module__]
+    real = getattr(module, moment)
+
+    def prune_first(*arguments):
+        if old.exists():
+            shutil.copytree(old, new)
+            shutil.rmtree(old)
+        return real(*arguments)
+
+    monkeypatch.setattr(module, moment, prune_first)
+    assert export(str(tmp_path / "run"), tmp_path / "out", shard_mb=0.1) == (new if moment == "_open" else old)
+    export(str(run), tmp_path / "expected", shard_mb=0.1)
+    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
 
 
 def add_to_every_model(monkeypatch):
@@ -150,7 +165,7 @@ def test_an_added_tensor_reaches_generate_and_is_never_dropped_or_made_up(run, t
         add_to_every_model(fork)
         train(small(tmp_path / "fork", training__steps=1))
         assert load_model(open_source(str(tmp_path / "fork"))).norm.extra.tolist() == [2.5] * 3
-        with pytest.raises(UserError, match=r"has norm\.extra, which Hugging Face's Llama lacks"):
+        with pytest.raises(UserError, match=r"has norm\.extra, which LlamaForCausalLM lacks"):
             export(str(tmp_path / "fork"), tmp_path / "out")
         with pytest.raises(UserError, match=r"lacks model\.norm\.extra"):
             load_model(open_source(str(run)))
@@ -247,6 +262,55 @@ def test_two_exports_do_not_share_a_work_folder(run, tmp_path):
     assert (tmp_path / ".out.partial/new").exists()
 
 
+def test_an_export_is_refused_while_another_writes_the_same_folder(run, tmp_path, monkeypatch):
+    def second_export(*_):
+        with pytest.raises(UserError, match=r"another export to .*out is running\. Wait"):
+            export(str(run), tmp_path / "out", overwrite=True)
+        refused.append(True)
+
+    refused = []
+    monkeypatch.setattr(shutil, "copymode", second_export)
+    export(str(run), tmp_path / "out")
+    assert refused and [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert logit_gap(run, their_model(tmp_path / "out")) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "overwrite"), [("kill", False), ("kill", True), ("fail", False), ("fail", True)])
+def test_after_a_crash_at_any_file_operation_the_same_export_succeeds(tmp_path, how, overwrite):
+    save_random_llama(tmp_path / "llama")
+    export(str(tmp_path / "llama"), tmp_path / "earlier", dtype="bfloat16")
+    place = tmp_path / "place"
+
+    def work():
+        export(str(tmp_path / "llama"), place / "out", shard_mb=0.08, overwrite=overwrite)
+
+    work()
+    earlier, expected = contents(tmp_path / "earlier"), contents(place / "out")
+    for n in itertools.count():
+        shutil.rmtree(place)
+        if overwrite:
+            shutil.copytree(tmp_path / "earlier", place / "out")
+        outcome = crash_at(n, how, work, place)
+        if not outcome.operation:
+            break
+        assert isinstance(outcome.error, TorchtrainError | None), outcome.error
+        left = contents(place / "out") or contents(place / ".out.partial/old")
+        assert left in (expected, earlier if overwrite else {}), outcome.operation
+        if outcome.killed or outcome.error:
+            work()
+            assert [path.name for path in place.iterdir()] == ["out"], outcome.operation
+        assert contents(place / "out") == expected, outcome.operation
+    assert n > 20 and outcome.error is None
+
+
+def test_the_tokenizer_says_whether_a_space_goes_before_a_text(run, tmp_path):
+    """llama.cpp reads tokenizer.model, and puts a space after BOS unless this key forbids it."""
+    export(str(run), tmp_path / "out")
+    assert json.loads((tmp_path / "out/tokenizer_config.json").read_text())["add_prefix_space"] is False
+    assert their_tokenizer(tmp_path / "out").tokenize("x") == ["x"]
+
+
 def test_weights_beyond_float16_are_refused(tmp_path):
     save_random_llama(tmp_path / "llama")
     edit_weights(tmp_path / "llama", {"model.norm.weight": torch.full((32,), -1e5)})
@@ -256,9 +320,10 @@ def test_weights_beyond_float16_are_refused(tmp_path):
 
 
 def test_a_flipped_bit_in_the_checkpoint_is_not_exported(run, tmp_path):
-    checkpoint = shutil.copytree(run / "checkpoint/step-2", tmp_path / "step-2")
+    checkpoint = shutil.copytree(run / "checkpoint/step-2", tmp_path / "run/checkpoint/step-2")
     data = bytearray((checkpoint / "__0_0.distcp").read_bytes())
-    data[len(data) // 2] ^= 1
+    weight = saved_state(checkpoint)["model"]["layers.1.attention.wo.weight"]  # the moments are not even read
+    data[data.index(weight.numpy().tobytes()) + 100] ^= 1
     (checkpoint / "__0_0.distcp").write_bytes(data)
     with pytest.raises(UserError, match=r"damaged.*__0_0\.distcp"):
         export(str(checkpoint), tmp_path / "out")

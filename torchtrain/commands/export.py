@@ -1,8 +1,12 @@
-"""`torchtrain export`: a model as a Hugging Face folder, from one process."""
+"""`torchtrain export`: a model as a Hugging Face folder, or its adapters as a PEFT one, from one process."""
 
+import errno
+import fcntl
+import json
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -10,10 +14,11 @@ from safetensors import SafetensorError
 
 from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.files import flush
-from torchtrain.pretrained.config_json import check_stated, config_json
+from torchtrain.pretrained.config_json import check_stated, config_json, warn_of_overruled_tokenizer
 from torchtrain.pretrained.folder import CONFIG, GENERATION_CONFIG, SMALL_FILES, write_json
 from torchtrain.pretrained.model_source import open_source
-from torchtrain.pretrained.tokenizer_files import write_tokenizer
+from torchtrain.pretrained.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, write_adapter
+from torchtrain.pretrained.tokenizer_files import stop_ids, write_tokenizer
 from torchtrain.pretrained.weight_files import write_weights
 
 
@@ -25,48 +30,102 @@ def export(
     shard_mb: float = 2000,
     context_length: int | None = None,
     overwrite: bool = False,
+    adapter: bool = False,
 ) -> Path:
-    """Write the model that `name` stands for to the folder `out`. Returns the folder that it was read from."""
-    with _published(Path(out).expanduser(), overwrite) as folder:
+    """Write the model that `name` stands for to the folder `out`. Returns the folder that it was read from.
+
+    A LoRA run's adapters are merged into the weights, or with `adapter` written alone.
+    """
+    command = json.dumps([name, dtype, shard_mb, context_length, adapter])
+    with _published(Path(out).expanduser(), overwrite, command) as folder:
         source = open_source(name)
         tokenizer, context_length = source.tokenizer(), context_length or source.context_length
-        stops = source.stop_ids(tokenizer)
+        stops = stop_ids(tokenizer, source.generation)
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
-        write_json(folder / CONFIG, config_json(source.shape, context_length, dtype) | ids)
-        check_stated(folder, source.shape)
         write_json(folder / GENERATION_CONFIG, source.generation | ids | {"pad_token_id": stops[0] if stops else None})
         # Only a model that was trained here can have learnt our layout of instructions.
         write_tokenizer(tokenizer, folder, context_length, add_template=source.config is not None)
-        write_weights(folder, source.shape, source.fill, getattr(torch, dtype), round(shard_mb * 1e6))
+        if adapter:
+            write_adapter(source, folder, getattr(torch, dtype))
+        else:
+            write_json(folder / CONFIG, config_json(source.shape, context_length, dtype) | ids)
+            check_stated(folder, source.shape)
+            warn_of_overruled_tokenizer(folder)
+            write_weights(folder, source.shape, source.fill, getattr(torch, dtype), round(shard_mb * 1e6))
     return source.folder
 
 
 @contextmanager
-def _published(out: Path, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder to write in, which takes the name `out` once it is complete and on the disk."""
+def _published(out: Path, overwrite: bool, command: str) -> Iterator[Path]:
+    """A hidden folder to write in, which takes the name `out` once it is complete and on the disk.
+
+    A lock file comes first and goes last, so whatever stands beside an unlocked one is a killed export's. Just before
+    the rename it gets the `command`, which may then be repeated even if the kill left `out` complete.
+    """
     try:
-        _check_target(out, overwrite)
+        _check_target(out, overwrite=True)
         target = out.resolve()
-        work = target.with_name(f".{target.name}.partial")
-        if work.exists():
-            raise UserError(f"{work} exists: another export to {out} is running, or was killed. If killed, delete it.")
-        work.mkdir(parents=True)
-        try:
-            (new := work / "new").mkdir()
-            yield new
-            for path in (*new.iterdir(), new):
-                flush(path)
-            _check_target(out, overwrite)  # minutes may have passed
-            if target.exists():
-                target.rename(work / "old")
-            new.rename(target)
-            flush(target.parent)
-        finally:
-            if (work / "old").exists() and not target.exists():  # interrupted between the two renames
-                (work / "old").rename(target)
-            shutil.rmtree(work, ignore_errors=True)
+        work, lock = (target.with_name(f".{target.name}.{kind}") for kind in ("partial", "lock"))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(lock, out) as was_killed:
+            if work.exists() and not was_killed:
+                lock.unlink()
+                raise UserError(
+                    f"{work} exists: another export to {out} is running, or was killed. If killed, delete it."
+                )
+            unfinished = lock.read_text(errors="replace") == command
+            overwrite |= unfinished
+            try:
+                _clear(work, target)
+                _check_target(out, overwrite)
+                (new := work / "new").mkdir(parents=True)
+                yield new
+                for path in (*new.iterdir(), new):
+                    flush(path)
+                _check_target(out, overwrite)  # minutes may have passed
+                lock.write_text(command)
+                unfinished = True
+                if target.exists():
+                    target.rename(work / "old")
+                new.rename(target)
+                flush(target.parent)
+                unfinished = False
+            finally:
+                with suppress(OSError):  # the next export clears what is left
+                    _clear(work, target)
+                    if not unfinished:
+                        lock.unlink()
     except (OSError, SafetensorError) as error:
-        raise TorchtrainError(f"cannot write {out}: {error}. Mend that, or name another folder.") from None
+        raise TorchtrainError(f"cannot write {out}: {error}. Fix that, or name another folder.") from None
+
+
+@contextmanager
+def _locked(path: Path, out: Path) -> Iterator[bool]:
+    """Gives whether the file was there already. The system drops the lock when this process dies."""
+    existed = path.exists()
+    running = UserError(f"another export to {out} is running. Wait for it, or name another folder.")
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # its holder has just deleted it
+                raise running
+        except (BlockingIOError, FileNotFoundError):
+            raise running from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            if existed:  # and this disk has no locks, so nothing tells whether that export lives
+                raise UserError(
+                    f"another export to {out} is running, or was killed. If killed, delete {path.parent}/.{out.name}.*"
+                ) from None
+        yield existed
+
+
+def _clear(work: Path, target: Path) -> None:
+    if (work / "old").exists() and not target.exists():  # interrupted between the two renames
+        (work / "old").rename(target)
+    if work.exists():
+        shutil.rmtree(work)
 
 
 def _check_target(out: Path, overwrite: bool) -> None:
@@ -77,7 +136,9 @@ def _check_target(out: Path, overwrite: bool) -> None:
     if out.resolve().is_mount() or out.samefile("."):
         raise UserError(f"{out} is a mount point or the working folder, so it cannot be replaced. Name a folder in it.")
     for path in sorted(out.iterdir()):
-        if path.is_dir() or not any(map(path.match, [*SMALL_FILES, "model*.safetensors"])):
+        if path.is_dir() or not any(
+            map(path.match, [*SMALL_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS, "model*.safetensors"])
+        ):
             raise UserError(f"{out} holds {path.name}, which no export wrote or would replace. Name a new folder.")
     if not overwrite and any(out.iterdir()):
         raise UserError(f"{out} holds a model already. Name a new folder, or pass --overwrite.")

@@ -1,48 +1,26 @@
-"""`torchtrain generate`: text from a model, on one device."""
+"""`torchtrain generate` and `torchtrain chat`: text from a model, on one device."""
 
+import logging
+import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import islice, takewhile
 
 import torch
-from torch import Tensor
 
 from torchtrain.builder import allocate, new_model
 from torchtrain.config.schema import Precision
 from torchtrain.datasets import Tokenizer
 from torchtrain.errors import UserError
-from torchtrain.models import KVCache, Llama
+from torchtrain.models import Llama
+from torchtrain.models.sampling import Sampling, sample
 from torchtrain.pretrained.model_source import ModelSource, open_source
-from torchtrain.pretrained.tokenizer_files import opening_ids
+from torchtrain.pretrained.tokenizer_files import prompt_ids, stop_ids
 from torchtrain.runtime.device import compute_dtype, device_type
 
-_PROMPT_CHUNK = 512  # tokens read at once, since each gets a row of logits
+logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.8  # 0 takes the likeliest token
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        for flag, value, fits, wanted in (
-            ("temperature", self.temperature, 0 <= self.temperature < torch.inf, "at least 0, which is greedy"),
-            ("top-k", self.top_k, self.top_k >= 0, "at least 1, or 0 for off"),
-            ("top-p", self.top_p, 0 < self.top_p <= 1, "above 0 and at most 1"),
-            ("seed", self.seed, 0 <= (self.seed or 0) < 2**63, "from 0 to 2**63 - 1"),
-        ):
-            if not fits:
-                raise UserError(f"--{flag} {value} should be {wanted}.")
-
-    def probabilities(self, logits: Tensor) -> Tensor:
-        """Temperature, then top-k, then top-p, in transformers' order."""
-        logits, order = logits.double().sort(descending=True, stable=True)
-        kept = logits[: (self.top_k or None) if self.temperature else 1]
-        shares = ((kept - kept[0]) / (self.temperature or 1)).softmax(0)
-        shares = shares.where(shares.cumsum(0) - shares < self.top_p, 0)
-        return torch.zeros_like(logits).scatter(0, order[: len(shares)], shares / shares.sum())
+_NOT_UTF_8 = "{} is not valid UTF-8. Convert it, or check the terminal's encoding."
 
 
 def generate(
@@ -55,23 +33,72 @@ def generate(
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Iterator[str]:
-    """The text that follows `prompt`, piece by piece; with `chat`, the response to it as an instruction."""
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
-        raise UserError("--prompt is not valid UTF-8. Check the terminal's encoding.")
-    kind = device_type(device, 1)
-    source = open_source(name)
-    tokenizer = source.tokenizer()
-    stops = source.stop_ids(tokenizer)
-    if chat:
-        ids = tokenizer.encode_prompt(prompt)
-    else:
-        ids = opening_ids(tokenizer, source.tokenizer_path or source.folder) + tokenizer.encode(prompt)
-    # With nothing else to go on from, a text begins where another has ended.
-    if not (ids := ids or stops[:1]):
-        raise UserError("the prompt has no tokens, and the tokenizer no BOS or EOS to start from. Give a --prompt.")
-    model = load_model(source, kind, compute_dtype(precision, kind))
-    tokens = islice(sample(model, ids, sampling, tokenizer.vocab_size), max_new_tokens)
-    return stream_text(tokenizer, ids, takewhile(lambda token: token not in stops, tokens))
+    """The text that follows `prompt`, as it is drawn; with `chat`, the response to it as an instruction."""
+    _check_text(prompt, "--prompt")
+    writer = _Writer(name, sampling, max_new_tokens, device, precision)
+    return writer.text_after(prompt_ids(writer.tokenizer, prompt, chat=chat))
+
+
+def converse(
+    name: str,
+    messages: Iterable[str],
+    sampling: Sampling,
+    *,
+    system: str | None = None,
+    max_new_tokens: int = 200,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> Iterator[str]:
+    """The response to each of the user's `messages`, as it is drawn, and then a line break. Each sees all before it."""
+    _check_text(system or "", "--system")
+    writer = _Writer(name, sampling, max_new_tokens, device, precision)
+    turns = [{"role": "system", "content": system}] if system else []
+    for message in messages:
+        _check_text(message, "the message")
+        turns.append({"role": "user", "content": message})
+        # All of it is read again, since a template may rewrite earlier turns, as those that drop reasoning do.
+        ids, response = writer.tokenizer.encode_prompt(turns), ""
+        if len(ids) > writer.context_length:
+            logger.warning(
+                f"the conversation has {len(ids)} tokens, but the model's context is {writer.context_length}"
+            )
+        for text in writer.text_after(ids):
+            response += text
+            yield text
+        turns.append({"role": "assistant", "content": response.strip()})
+        yield "\n"
+
+
+def typed_messages() -> Iterator[str]:
+    """Each line of standard input that is not blank. A terminal gets a prompt, and line editing."""
+    if sys.stdin is None:
+        return
+    if at_terminal := sys.stdin.isatty() and sys.stdout.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (input uses it once it is imported)
+    while True:
+        try:
+            line = input("> " if at_terminal else "")
+        except EOFError:
+            return
+        except UnicodeDecodeError:
+            raise UserError(_NOT_UTF_8.format("standard input")) from None
+        if message := line.removeprefix("\ufeff").strip():
+            yield message
+
+
+def piped_prompt() -> str:
+    """All of standard input, less the line break that ends a file. A terminal gives nothing."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        text = sys.stdin.read()
+    except UnicodeDecodeError:
+        raise UserError(_NOT_UTF_8.format("standard input")) from None
+    except OSError:  # it is not open for reading, as under nohup
+        return ""
+    _check_text(text, "standard input")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
 
 
 def load_model(source: ModelSource, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Llama:
@@ -81,23 +108,23 @@ def load_model(source: ModelSource, device: str = "cpu", dtype: torch.dtype = to
     return model
 
 
-@torch.no_grad()
-def sample(model: Llama, prompt: list[int], sampling: Sampling, n_pieces: int) -> Iterator[int]:
-    """Tokens without end. The embedding may have more rows than the tokenizer's `n_pieces`; those are never drawn."""
-    generator = torch.Generator()
-    if sampling.seed is None:
-        generator.seed()
-    else:
-        generator.manual_seed(sampling.seed)
-    cache, unread = [KVCache() for _ in model.layers], prompt
-    while True:
-        for chunk in torch.tensor([unread], device=model.output.weight.device).split(_PROMPT_CHUNK, dim=1):
-            logits = model(chunk, cache=cache)[0, -1, :n_pieces]
-        logits = logits.cpu()  # so that a seed draws the same numbers on any device
-        if not logits.isfinite().all():
-            raise UserError(f"the model's logits are not finite in {logits.dtype}. Try --precision float32.")
-        unread = [int(torch.multinomial(sampling.probabilities(logits), 1, generator=generator))]
-        yield unread[0]
+class _Writer:
+    def __init__(self, name: str, sampling: Sampling, max_new_tokens: int, device: str, precision: Precision) -> None:
+        kind = device_type(device, 1)
+        source = open_source(name)
+        self.tokenizer, self.context_length = source.tokenizer(), source.context_length
+        self._sampling, self._max_new_tokens = sampling, max_new_tokens
+        self._stops = stop_ids(self.tokenizer, source.generation)
+        self._model = load_model(source, kind, compute_dtype(precision, kind))
+
+    def text_after(self, ids: list[int]) -> Iterator[str]:
+        tokens = islice(sample(self._model, ids, self._sampling, self.tokenizer.vocab_size), self._max_new_tokens)
+        return stream_text(self.tokenizer, ids, takewhile(lambda token: token not in self._stops, tokens))
+
+
+def _check_text(text: str, what: str) -> None:
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise UserError(_NOT_UTF_8.format(what))
 
 
 def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:

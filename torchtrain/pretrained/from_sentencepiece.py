@@ -10,10 +10,18 @@ from torchtrain.errors import UserError
 _LAST_PRIVATE = 0x10FFFD  # private-use characters from here down stand in for symbols, and no normaliser changes them
 
 
-def tokenizer_json(tokenizer: Tokenizer, serialised: bytes, *, adds_bos: bool) -> dict[str, Any]:
+def adds_prefix_space(serialised: bytes) -> bool:
+    return _parsed(serialised).normalizer_spec.add_dummy_prefix
+
+
+def _parsed(serialised: bytes) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(serialised)  # type: ignore[attr-defined]
+    return sentencepiece_model_pb2.ModelProto.FromString(serialised)  # type: ignore[attr-defined]
+
+
+def tokenizer_json(tokenizer: Tokenizer, serialised: bytes, *, adds_bos: bool) -> dict[str, Any]:
+    proto = _parsed(serialised)
     # Where the mark itself survives in text, the pieces must spell their spaces as spaces to tell the two apart.
     space = " " if tokenizer.decode(tokenizer.encode(f"a{SPACE_MARK}b")) == f"a{SPACE_MARK}b" else SPACE_MARK
     texts = [piece.piece.replace(SPACE_MARK, space) for piece in proto.pieces]

@@ -1,24 +1,34 @@
 """Models that exist already, as `model.init_from` and the commands name them."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from torchtrain.builder import new_model
-from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, DamagedCheckpoint, Manifest, read_manifest, verify_files
-from torchtrain.checkpoint.named import checkpoint_at, is_checkpoint
-from torchtrain.checkpoint.tensors import listed, model_state, read_tensors, saved_names
-from torchtrain.config import JobConfig
+from torchtrain.checkpoint.manifest import (
+    MANIFEST,
+    TOKENIZER_FOLDER,
+    DamagedCheckpoint,
+    Manifest,
+)
+from torchtrain.checkpoint.named import checkpoint_at, is_checkpoint, names_best
+from torchtrain.checkpoint.tensors import SavedTensors, listed, model_state
+from torchtrain.config import JobConfig, load_config
+from torchtrain.config.stages import at_step
 from torchtrain.datasets import Tokenizer, load_tokenizer
 from torchtrain.datasets.hub_files import is_hub_name
-from torchtrain.errors import UserError
+from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.models import LlamaConfig
+from torchtrain.models.initialisation import fill_shards
+from torchtrain.models.lora import is_adapter
 from torchtrain.pretrained.config_json import read_config, read_generation
 from torchtrain.pretrained.download import download_model
 from torchtrain.pretrained.folder import (
@@ -29,12 +39,15 @@ from torchtrain.pretrained.folder import (
     read_json,
     read_optional_json,
 )
+from torchtrain.pretrained.frozen_base import Adapters, BaseRecord, Fill, checksums, fingerprint_of
 from torchtrain.pretrained.tokenizer_files import has_tokenizer
 from torchtrain.pretrained.weight_files import Weights
 from torchtrain.runtime.environment import Ranks
 from torchtrain.runtime.peers import Peers
 
 logger = logging.getLogger(__name__)
+
+_TRIES = 10
 
 
 @dataclass(frozen=True)
@@ -44,46 +57,92 @@ class ModelSource:
     context_length: int
     generation: dict[str, Any]  # as `read_generation` gives it
     load_into: Callable[[nn.Module], None]  # fills this rank's shards; all ranks call it
-    fill: Callable[[dict[str, Tensor]], None]  # fills whole tensors, named as parameters, with no other rank
-    config: JobConfig | None = None  # of the run that made it, if that was ours
+    load_some: Fill  # the same for some of a model's tensors, by name
+    fill: Fill  # fills whole tensors, named as parameters, with no other rank
+    peers: Peers | None  # the ranks that opened it
+    manifest: Manifest | None = None  # of the run that made it, if that was ours
+    adapters: Adapters | None = None  # of that run. The functions above merge them into the weights
+    base: "ModelSource | None" = None  # holds the weights that the run left frozen
+    _saved_tokenizer: Tokenizer | None = None  # read at once, before the run can prune it
+
+    @property
+    def config(self) -> JobConfig | None:
+        return self.manifest.config if self.manifest else None
+
+    @cached_property
+    def sizes(self) -> dict[str, torch.Size]:
+        return _sizes(self.shape)
 
     @property
     def inherited(self) -> dict[str, Any]:
         """For the checkpoints of a run that starts from this model, and that may outlive it."""
         return {"context_length": self.context_length, "generation": self.generation}
 
+    def fingerprint(self) -> str:
+        """Of all the weights. The ranks share the reading."""
+        rank, size = (self.peers.rank, self.peers.size) if self.peers else (0, 1)
+        with self.reading():
+            own = checksums(dict(list(self.sizes.items())[rank::size]), self.fill)
+        return fingerprint_of(self.peers.gather(own) if self.peers else [own])
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A block in which each rank reads on its own. If one fails, all do."""
+        return _together(self.peers, f"read {self.folder}")
+
     @cached_property  # finding it may mean loading it
     def tokenizer_path(self) -> Path | None:
         return _tokenizer_in(self.folder)
 
     def tokenizer(self) -> Tokenizer:
-        tokenizer = load_tokenizer(self.tokenizer_path or _no_tokenizer(self.folder))
+        tokenizer = self._saved_tokenizer or load_tokenizer(self.tokenizer_path or _no_tokenizer(self.folder))
         if tokenizer.vocab_size > self.shape.vocab_size:
             raise UserError(
-                f"the tokenizer in {self.folder} has {tokenizer.vocab_size} pieces, but the model only "
+                f"the tokenizer in {self.folder} has {tokenizer.vocab_size} tokens, but the model only "
                 f"{self.shape.vocab_size}. Put the model's own tokenizer there."
             )
         return tokenizer
-
-    def stop_ids(self, tokenizer: Tokenizer) -> list[int]:
-        """The ends of a text, and the token that training puts after a response, which a chat template may choose."""
-        ends = [tokenizer.eos_id, *self.generation.get("eos_token_id", [])]
-        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        with suppress(UserError):  # a template that we cannot render does not keep a model from plain text
-            ends += [segment.content for segment in tokenizer.chat.segments(exchange) if segment.is_target][-1:]
-        return list(dict.fromkeys(token for token in ends if isinstance(token, int)))
 
 
 def open_source(name: str, peers: Peers | None = None, *, own_model: bool = False) -> ModelSource:
     """A run, a checkpoint, a Hugging Face folder or a hub name. All `peers` call this; None needs no process group.
 
     A checkpoint of a user's own model is refused, unless the caller brings its `own_model` to load it into.
+    A run may still be training: once its checkpoint is open, it stays readable even if the run deletes it.
     """
-    folder = _find_on_each_node(name, peers)
-    with _together(peers, f"read {name}"):
-        if is_checkpoint(folder):
-            return _open_checkpoint(folder, peers, own_model)
-        return _open_hugging_face(folder, peers)
+    for _ in range(_TRIES):
+        folder = _find_on_each_node(name, peers)
+        try:
+            source = _open(folder, peers, own_model, ())
+        except TorchtrainError:
+            is_gone = not any((folder / file).exists() for file in (MANIFEST, ".metadata", CONFIG))
+            if not (peers.any(is_gone)[0] if peers else is_gone):
+                raise
+        else:
+            _warn_if_run_went_on_unsaved(name, source)
+            return source
+    raise UserError(
+        f"each checkpoint of {name} was deleted before it could be opened, as its run saved newer ones. "
+        "Try again, or give that run a higher checkpoint.keep_latest_k."
+    )
+
+
+def open_base(
+    checkpoint: Path, record: BaseRecord, peers: Peers | None, name: str | None = None, above: tuple[Path, ...] = ()
+) -> ModelSource:
+    """The model that has a checkpoint's frozen weights: at `name`, or else wherever the record finds it."""
+    faults = []
+    for place in [name] if name else record.places:
+        try:
+            base = _open(_find_on_each_node(place, peers), peers, False, (*above, checkpoint.resolve()))
+            if base.fingerprint() == record.fingerprint:
+                return base
+            faults.append(f"{place} has other weights")
+        except UserError as error:
+            faults.append(str(error).partition(". ")[0].rstrip("."))
+    raise UserError(
+        f'{checkpoint} holds only what its run trained, and needs its base, model.init_from = "{record.name}". But '
+        f"{'; '.join(faults)}. Put that model, or a link to it, back at {record.folder}."
+    )
 
 
 def tokenizer_of(name: str) -> Path:
@@ -106,7 +165,7 @@ def _find_on_each_node(name: str, peers: Peers | None) -> Path:
 
 def _find(name: str, *, weights: bool) -> Path:
     """The folder of a checkpoint or of a Hugging Face model."""
-    if is_hub_name(name):
+    if is_hub_name(name) and not names_best(name):
         return download_model(name, weights=weights)
     place = Path(name).expanduser()
     if checkpoint := checkpoint_at(place):
@@ -120,26 +179,87 @@ def _find(name: str, *, weights: bool) -> Path:
     )
 
 
-def _open_checkpoint(folder: Path, peers: Peers | None, own_model: bool) -> ModelSource:
-    try:
-        manifest = read_manifest(folder)
-        verify_files(folder, manifest, *((peers.rank, peers.size) if peers else ()))
-    except DamagedCheckpoint as damage:
-        raise UserError(f"{folder} is damaged: {damage}. Name another checkpoint's folder.") from None
-    shape = manifest.shape if own_model else manifest.llama_shape(folder)
+def _open(folder: Path, peers: Peers | None, own_model: bool, above: tuple[Path, ...]) -> ModelSource:
+    """`above` are the checkpoints that this model is to be the base of."""
+    with _together(peers, f"read {folder}"):
+        if folder.resolve() in above:
+            raise UserError(f"{folder} cannot be its own base.")
+    if any(peers.any(is_checkpoint(folder)) if peers else [is_checkpoint(folder)]):
+        with _explaining_damage(folder):
+            return _open_checkpoint(folder, peers, own_model, above)
+    with _together(peers, f"read {folder}"):
+        return _open_hugging_face(folder, peers)
+
+
+def _open_checkpoint(folder: Path, peers: Peers | None, own_model: bool, above: tuple[Path, ...]) -> ModelSource:
+    saved = SavedTensors(folder, peers, keep_open=True)
+    manifest, names = saved.manifest, {name.removeprefix("model.") for name in saved.names if name.startswith("model.")}
+    with _together(peers, f"read {folder}"):
+        shape = manifest.shape if own_model else manifest.llama_shape(folder)
+        context, tokenizer = _context_of(folder, manifest), load_tokenizer(folder / TOKENIZER_FOLDER)
+    record = BaseRecord.of(manifest)
+    base = open_base(folder, record, peers, above=above) if record else None
+    by_this_rank = copy.copy(saved)  # with the same open files
+    by_this_rank.peers = None
+    sizes, lora = _sizes(shape), manifest.config.lora
+
+    def read_own(tensors: dict[str, Tensor], *, alone: bool = True) -> None:
+        with _explaining_damage(folder):
+            (by_this_rank if alone else saved).read({"model": tensors}, strict=False)
+
+    adapters = Adapters.among(names, read_own, lora, sizes)
+    # A call may ask for only some of the tensors, so what is left over is found from the whole model.
+    left_over = listed("also has", {name for name in names - sizes.keys() if not is_adapter(name)})
+
+    def read(tensors: dict[str, Tensor], *, alone: bool) -> None:
+        if left_over:
+            raise UserError(f"{folder} {left_over[0]}, which the model lacks. Use the code that trained it.")
+        frozen = {name: x for name, x in tensors.items() if base and name not in names}
+        if base and frozen:
+            (base.fill if alone else base.load_some)(frozen)
+        read_own({name: x for name, x in tensors.items() if name not in frozen}, alone=alone)
+        with _together(None if alone else peers, f"read {folder}"):
+            adapters.merge_into(tensors)
 
     def fill(tensors: dict[str, Tensor]) -> None:
-        # These may be only some of the tensors, so what is left over is found from the whole model.
-        saved = {name.removeprefix("model.") for name in saved_names(folder) if name.startswith("model.")}
-        if left_over := listed("also has", saved - model_state(new_model(shape)).keys()):
-            raise UserError(f"{folder} {left_over[0]}, which the model lacks. Use the code that trained it.")
-        read_tensors({"model": tensors}, folder, None, strict=False)
+        narrow = {name for name, x in tensors.items() if name in adapters.sizes and x.dtype != torch.float32}
+        read({name: x for name, x in tensors.items() if name not in narrow}, alone=True)
+        for name in narrow:  # so that it is rounded once, after the merge
+            read({name: (wide := torch.empty(sizes[name], dtype=torch.float32))}, alone=True)
+            tensors[name].copy_(wide)
 
     def load_into(model: nn.Module) -> None:
-        read_tensors({"model": model_state(model)}, folder, peers)
+        if base or lora.rank:
+            return read(model_state(model), alone=False)
+        with _explaining_damage(folder):
+            saved.read({"model": model_state(model)})
 
-    context, generation = _context_of(folder, manifest), manifest.inherited.get("generation", {})
-    return ModelSource(folder, shape, context, generation, load_into, fill, manifest.config)
+    generation, functions = manifest.inherited.get("generation", {}), (load_into, partial(read, alone=False), fill)
+    return ModelSource(folder, shape, context, generation, *functions, peers, manifest, adapters, base, tokenizer)
+
+
+@contextmanager
+def _explaining_damage(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except DamagedCheckpoint as damage:
+        raise UserError(f"{checkpoint} is damaged: {damage}. Name another checkpoint's folder.") from None
+    except OSError as error:
+        raise UserError(f"cannot read {checkpoint}: {error}. Try again.") from None
+
+
+def _warn_if_run_went_on_unsaved(name: str, source: ModelSource) -> None:
+    latest = Path(name).expanduser() / "config.toml"
+    if source.manifest and source.manifest.config.checkpoint.enable and not (source.peers and source.peers.rank):
+        with suppress(UserError):
+            if not load_config(latest).checkpoint.enable:
+                logger.warning(
+                    f"the latest run in {name} saved no checkpoint, so this is an earlier one: {source.folder}"
+                )
+
+
+def _sizes(shape: LlamaConfig) -> dict[str, torch.Size]:
+    return {name: x.shape for name, x in model_state(new_model(shape)).items()}
 
 
 def _context_of(checkpoint: Path, manifest: Manifest) -> int:
@@ -148,16 +268,18 @@ def _context_of(checkpoint: Path, manifest: Manifest) -> int:
     if not context and manifest.config.model.init_from:  # with no record of its source, the tokenizer may tell
         stated = read_optional_json(checkpoint / TOKENIZER_FOLDER / TOKENIZER_CONFIG).get("model_max_length")
         context = stated if isinstance(stated, int) and stated < 10**9 else 0  # transformers writes 1e30 for "unknown"
-    if (scaling := manifest.shape.rope_scaling) and context <= scaling.original_max_position_embeddings:
+    scaling = manifest.shape.rope_scaling
+    if scaling and scaling.type != "linear" and context <= scaling.original_max_position_embeddings:
         context = round(scaling.factor * scaling.original_max_position_embeddings)  # this run brought the scaling
-    return max(context, manifest.config.training.seq_len)
+    return max(context, at_step(manifest.config, manifest.progress.step).training.seq_len)
 
 
 def _open_hugging_face(folder: Path, peers: Peers | None) -> ModelSource:
     shape, context = read_config(folder)
     weights = Weights(folder, shape)
-    if dropout := read_json(folder / CONFIG).get("attention_dropout"):
-        logger.warning(f"{folder / CONFIG} has attention_dropout = {dropout}, but torchtrain trains with no dropout")
+    for key, dropout in read_json(folder / CONFIG).items():
+        if key in ("attention_dropout", "resid_pdrop", "embd_pdrop") and dropout:
+            logger.warning(f"{folder / CONFIG} has {key} = {dropout}, but torchtrain trains with no dropout")
 
     def fill(tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -167,7 +289,11 @@ def _open_hugging_face(folder: Path, peers: Peers | None) -> ModelSource:
         with _together(peers, f"read {folder}"):
             weights.load_into(model_state(model))
 
-    return ModelSource(folder, shape, context, read_generation(folder), load_into, fill)
+    def load_some(tensors: dict[str, Tensor]) -> None:
+        with _together(peers, f"read {folder}"):
+            fill_shards(tensors.items(), weights.read)
+
+    return ModelSource(folder, shape, context, read_generation(folder), load_into, load_some, fill, peers)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A model's tokenizer files: found in its folder, and written so that AutoTokenizer gives our ids."""
 
 import codecs
+import json
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from torchtrain.pretrained.folder import (
     read_optional_json,
     write_json,
 )
-from torchtrain.pretrained.from_sentencepiece import tokenizer_json
+from torchtrain.pretrained.from_sentencepiece import adds_prefix_space, tokenizer_json
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -38,12 +39,27 @@ def has_tokenizer(folder: Path) -> bool:
     return True
 
 
-def opening_ids(tokenizer: Tokenizer, folder: Path) -> list[int]:
-    """What AutoTokenizer puts before a text, for the tokenizer in `folder`."""
-    if (folder / TOKENIZER).exists():
-        return _opening_of(read_json(folder / TOKENIZER).get("post_processor"))
-    adds_bos = read_optional_json(folder / TOKENIZER_CONFIG).get("add_bos_token", True)
+def opening_ids(tokenizer: Tokenizer) -> list[int]:
+    """What AutoTokenizer puts before a text."""
+    if TOKENIZER in tokenizer.files:
+        return _opening_of(json.loads(tokenizer.files[TOKENIZER]).get("post_processor"))
+    adds_bos = json.loads(tokenizer.files.get(TOKENIZER_CONFIG, "{}")).get("add_bos_token", True)
     return [tokenizer.bos_id] if adds_bos and tokenizer.bos_id is not None else []
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str, *, chat: bool) -> list[int]:
+    """The start of a text; or with `chat`, an instruction as training lays it out, up to the response."""
+    ids = tokenizer.encode_prompt(prompt) if chat else opening_ids(tokenizer) + tokenizer.encode(prompt)
+    # With nothing else to go on from, a text begins where another has ended.
+    if not (ids := ids or stop_ids(tokenizer, {})[:1]):
+        raise UserError("the prompt has no tokens, and the tokenizer no BOS or EOS to start from. Give a --prompt.")
+    return ids
+
+
+def stop_ids(tokenizer: Tokenizer, generation: dict[str, Any]) -> list[int]:
+    """The ends of a text, and the tokens that training puts after a response, which a chat template may choose."""
+    ends = [tokenizer.eos_id, *generation.get("eos_token_id", []), *tokenizer.end_of_turn_ids]
+    return list(dict.fromkeys(token for token in ends if token is not None))
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int, *, add_template: bool) -> None:
@@ -52,10 +68,13 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int, *, 
         if path.exists():  # transformers stumbles on a byte-order mark
             path.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     if not (folder / TOKENIZER).exists():
-        adds_bos = bool(opening_ids(tokenizer, folder))
+        adds_bos = bool(opening_ids(tokenizer))
         content = tokenizer_json(tokenizer, (folder / SENTENCEPIECE).read_bytes(), adds_bos=adds_bos)
         write_json(folder / TOKENIZER, content)
     settings = _settings(tokenizer, folder) | {"model_max_length": context_length}
+    if SENTENCEPIECE in tokenizer.files:
+        # llama.cpp reads that file, and unless this says otherwise puts a space before a text and after each BOS.
+        settings["add_prefix_space"] = adds_prefix_space(tokenizer.files[SENTENCEPIECE])
     if add_template and not tokenizer.chat_template:
         settings["chat_template"] = PLAIN_TEMPLATE
     write_json(folder / TOKENIZER_CONFIG, settings)

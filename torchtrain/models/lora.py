@@ -1,0 +1,75 @@
+"""Training a part of a model: frozen parameters, and LoRA's adapters beside frozen matrices."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+from torchtrain.config.adapters import LoraSection
+from torchtrain.errors import UserError
+from torchtrain.models.initialisation import Normal
+
+A, B = "lora_a", "lora_b"  # an adapter's parameters, which stand beside its matrix's `weight`
+
+_PEFT_TARGETS = {
+    **{f"{letter}_proj": f"w{letter}" for letter in "qkvo"},
+    **{"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "qkv_proj": "w[qkv]", "gate_up_proj": "w[13]"},
+    "all-linear": "*",
+}
+
+
+def is_adapter(name: str) -> bool:
+    return name.rpartition(".")[2] in (A, B)
+
+
+def frozen_by(model: nn.Module, patterns: Sequence[str]) -> set[Tensor]:
+    """The parameters that `model.freeze` names. A tied one goes by either of its names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return {parameters[name] for name in _matching(parameters, patterns, "model.freeze", "parameter")}
+
+
+def add_adapters(model: nn.Module, config: LoraSection, skip: set[Tensor]) -> None:
+    """Give each target, unless its weight is in `skip`, an adapter that is still to be initialised."""
+    blocks = model.get_submodule("layers").named_modules(prefix="layers")
+    matrices = {name: module for name, module in blocks if isinstance(module, nn.Linear)}
+    patterns = [_PEFT_TARGETS.get(target, target) for target in config.targets or ["*"]]
+    for name in _matching(matrices, patterns, "lora.targets", "matrix in the blocks"):
+        if (matrix := matrices[name]).weight not in skip:
+            outputs, inputs = matrix.weight.shape
+            matrix.register_parameter(A, _placed_like(matrix.weight, (config.rank, inputs), shared_dim=1))
+            matrix.register_parameter(B, _placed_like(matrix.weight, (outputs, config.rank), shared_dim=0))
+            # A has the variance of PEFT's. B is zero, so that training starts from the base model.
+            init = getattr(matrix, "init", {}) | {A: Normal((3 * inputs) ** -0.5), B: 0.0}
+            vars(matrix).update(init=init, lora_scale=config.scale)
+            # First, so that tensor parallelism's own hook reduces the two products as one.
+            matrix.register_forward_hook(_add_update, prepend=True)
+
+
+def _add_update(matrix: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    x, a, b = args[0], getattr(matrix, A), getattr(matrix, B)
+    return output + F.linear(F.linear(x, a.to(x.dtype)) * matrix.lora_scale, b.to(x.dtype))  # type: ignore[operator]
+
+
+def _placed_like(weight: Tensor, size: tuple[int, int], *, shared_dim: int) -> nn.Parameter:
+    """Where tp splits the weight, the factor that has the split dimension is split alike, and the other is whole."""
+    factor = torch.empty(size, dtype=torch.float32, device=weight.device)
+    if isinstance(weight, DTensor):
+        placements = [p if p.is_shard(shared_dim) else Replicate() for p in weight.placements]
+        factor = distribute_tensor(factor, weight.device_mesh, placements, src_data_rank=None)
+    return nn.Parameter(factor)
+
+
+def _matching(names: Iterable[str], patterns: Sequence[str], key: str, kind: str) -> list[str]:
+    """A pattern stands for whole parts of a dotted name: "layers.1" is in layers.1.norm, but not in layers.10.norm."""
+    names, found = list(names), set()
+    for pattern in patterns:
+        if not (matches := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+            first_block = [name for name in names if not name.startswith("layers.") or name.startswith("layers.0.")]
+            raise UserError(
+                f'{key} has "{pattern}", which matches no {kind}. The names are {", ".join(first_block)}, and so on.'
+            )
+        found |= matches
+    return [name for name in names if name in found]

@@ -1,0 +1,79 @@
+"""A run's adapters as the folder that peft loads."""
+
+import math
+import shutil
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from torchtrain.errors import UserError
+from torchtrain.hub import Address
+from torchtrain.pretrained.folder import write_json
+from torchtrain.pretrained.frozen_base import BaseRecord
+from torchtrain.pretrained.model_source import ModelSource
+from torchtrain.pretrained.weight_files import stored_as
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def write_adapter(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
+    name, revision = _base_name(source)
+    assert source.adapters
+    pairs, lora = source.adapters.read(source.sizes), source.adapters.config
+    stored = {theirs.removesuffix(".weight"): parts for theirs, parts in stored_as(source.shape).items()}
+    adapted = {module: parts for module, parts in stored.items() if pairs.keys() & parts}
+    # A fused matrix, as Phi has, needs the ranks of all its parts. Servers take only one rank, so zeros fill the rest.
+    rank = lora.rank * max(len(pairs.keys() & parts) for parts in adapted.values())
+    tensors = {}
+    for module, parts in adapted.items():
+        a, b = _joined([pairs.get(name) or _no_adapter(source.sizes[name]) for name in parts], rank)
+        tensors |= {f"base_model.model.{module}.lora_{own}.weight": x.to(dtype) for own, x in (("A", a), ("B", b))}
+    if bad := next((name for name, x in tensors.items() if not x.isfinite().all()), None):
+        raise UserError(f"{bad} is not finite as {dtype}. Use another --dtype, or an earlier checkpoint.")
+    kinds = sorted({module.rpartition(".")[2] for module in adapted})
+    in_every_block = all(module in adapted for module in stored if module.rpartition(".")[2] in kinds)
+    alpha = lora.scale * rank
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": name,
+        "revision": revision,
+        "r": rank,
+        "lora_alpha": round(alpha) if math.isclose(alpha, round(alpha)) else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": kinds if in_every_block else list(adapted),
+        "inference_mode": True,
+    }
+    write_json(folder / ADAPTER_CONFIG, settings)
+    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)  # safetensors ignores the umask
+
+
+def _base_name(source: ModelSource) -> tuple[str, str | None]:
+    """The base's name and revision. Raises UserError unless the base with the adapters alone is this very model."""
+    config, base, merged = source.config, source.base, "Export it merged, without --adapter."
+    if config is None or not config.lora.rank:
+        raise UserError(f"{source.folder} has no adapters: it was not trained with lora.rank. Leave --adapter out.")
+    if base is None or (record := source.manifest and BaseRecord.of(source.manifest)) is None:
+        raise UserError(f"{source.folder} was trained without model.init_from, so its adapters have no base. {merged}")
+    if config.tokenizer.add_tokens:
+        raise UserError(f"{source.folder} also trained its embedding and head, for tokenizer.add_tokens. {merged}")
+    for key in source.shape.differences(base.shape):
+        raise UserError(f"{source.folder} changed its base's model.{key}, which an adapter cannot state. {merged}")
+    if hub_name := record.hub_name:
+        return Address(hub_name).repo, Address(hub_name).revision
+    return str(base.folder.absolute()), None
+
+
+def _no_adapter(size: torch.Size) -> tuple[Tensor, Tensor]:
+    return torch.empty(0, size[1]), torch.empty(size[0], 0)
+
+
+def _joined(pairs: list[tuple[Tensor, Tensor]], rank: int) -> tuple[Tensor, Tensor]:
+    """One adapter of this rank for matrices whose rows are stacked."""
+    a, b = torch.cat([a for a, _ in pairs]), torch.block_diag(*(b for _, b in pairs))
+    return F.pad(a, (0, 0, 0, rank - len(a))), F.pad(b, (0, rank - len(a)))

@@ -1,0 +1,116 @@
+"""The weights that a run takes from `model.init_from`: at its start, and the frozen ones at each resume."""
+
+import logging
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchtrain.builder import VOCABULARY
+from torchtrain.checkpoint.manifest import Manifest
+from torchtrain.checkpoint.tensors import model_state
+from torchtrain.config import JobConfig
+from torchtrain.datasets import Tokenizer
+from torchtrain.errors import UserError
+from torchtrain.models.initialisation import fill_shards, initial_values
+from torchtrain.models.lora import is_adapter
+from torchtrain.pretrained.frozen_base import BASE, BaseRecord
+from torchtrain.pretrained.model_source import ModelSource, open_base
+from torchtrain.runtime.peers import Peers
+
+logger = logging.getLogger(__name__)
+
+
+def start_from(source: ModelSource, model: nn.Module, manifest: Manifest, tokenizer: Tokenizer) -> Manifest:
+    """Fill a new run's model. Returns the manifest with what its checkpoints must know of the source."""
+    config, inherited = manifest.config, source.inherited
+    if config.tokenizer.path and source.tokenizer_path:
+        inherited["generation"] = _still_meant(source.generation, source.tokenizer(), tokenizer)
+    if config.lora.rank or config.model.freeze:
+        inherited[BASE] = asdict(BaseRecord.new(str(config.model.init_from), source.folder, source.fingerprint()))
+        if source.manifest:
+            logger.warning(
+                f"this run's checkpoints will need {source.folder}, so see that its own run does not prune it"
+            )
+    load_source(source, model, config, tokenizer)
+    return replace(manifest, inherited=inherited)
+
+
+def load_source(source: ModelSource, model: nn.Module, config: JobConfig, tokenizer: Tokenizer) -> None:
+    """The source's weights, and first values for what the config adds to them. All ranks call this."""
+    state, new_rows = model_state(model), _new_rows(source, config, tokenizer)
+    if not (config.lora.rank or new_rows):
+        return source.load_into(model)
+    adapters = {name: state.pop(name) for name in list(state) if is_adapter(name)}
+    grown = {name: state.pop(name) for name in VOCABULARY if new_rows and name in state}
+    fill_shards(adapters.items(), partial(initial_values, model, config.training.seed))
+    source.load_some(state)
+    with source.reading():
+        for name, x in grown.items():
+            _grow(source, name, x, new_rows)
+
+
+def resume_frozen(model: nn.Module, checkpoint: Path, manifest: Manifest, peers: Peers) -> Manifest:
+    """Fill what the checkpoint leaves to its base. Returns the manifest with the place where that is now."""
+    if (record := BaseRecord.of(manifest)) is None:
+        return manifest
+    name = manifest.config.model.init_from or record.name
+    # Another name is a request for that model, which must not be met with the one in the old place.
+    base = open_base(checkpoint, record, peers, None if name == record.name else name)
+    stored = stored_state(model, manifest)
+    base.load_some({name: x for name, x in model_state(model).items() if name not in stored})
+    if name != record.name:
+        record = BaseRecord.new(name, base.folder, record.fingerprint)
+    record = replace(record, folder=str(base.folder.absolute()))
+    return replace(manifest, inherited=manifest.inherited | {BASE: asdict(record)})
+
+
+def stored_state(model: nn.Module, manifest: Manifest) -> dict[str, Tensor]:
+    """The model's tensors that belong in a checkpoint: all but the frozen parameters that a base holds."""
+    frozen = {name for name, p in model.named_parameters() if BASE in manifest.inherited and not p.requires_grad}
+    return {name: x for name, x in model_state(model).items() if name not in frozen}
+
+
+def refuse_for_own_model(config: JobConfig) -> None:
+    if config.validation.prompts:
+        raise UserError("validation.prompts applies to torchtrain's models. For your own, sample in after_step.")
+    if config.lora.rank or config.model.freeze:
+        raise UserError(
+            f"{'lora.rank' if config.lora.rank else 'model.freeze'} applies to torchtrain's models, not to your own. "
+            "Remove it, and set requires_grad = False in the function that builds the model."
+        )
+
+
+def _new_rows(source: ModelSource, config: JobConfig, tokenizer: Tokenizer) -> range:
+    """The ids of added tokens that the source never learnt. Its embedding may have spare rows for them."""
+    if not config.tokenizer.add_tokens:
+        return range(0)
+    learnt = source.tokenizer().vocab_size if source.tokenizer_path else source.shape.vocab_size
+    return range(max(learnt, tokenizer.vocab_size - len(config.tokenizer.add_tokens)), tokenizer.vocab_size)
+
+
+def _grow(source: ModelSource, name: str, x: Tensor, new_rows: range) -> None:
+    """A new row is the mean of the learnt ones. Its logit is then the mean logit, so predictions barely change."""
+    whole = torch.empty(x.shape, dtype=torch.float32)
+    source.fill({name: whole[: source.shape.vocab_size]})
+    mean = whole[: new_rows.start].numpy().mean(0, dtype=np.float64)  # NumPy's does not depend on the thread count
+    whole[new_rows.start : new_rows.stop] = torch.from_numpy(mean)
+    fill_shards([(name, x)], lambda _, region: whole[region])
+
+
+def _still_meant(generation: dict[str, Any], theirs: Tokenizer, ours: Tokenizer) -> dict[str, Any]:
+    """The source's settings for generation, less the ids that stand for something else in another tokenizer."""
+
+    def same(ids: Any) -> bool:
+        if isinstance(ids, list):
+            return all(map(same, ids))
+        known = isinstance(ids, int) and 0 <= ids < min(theirs.vocab_size, ours.vocab_size)
+        return known and theirs.decode([ids], special=True) == ours.decode([ids], special=True)
+
+    names_ids = ("_id", "_ids", "suppress_tokens", "sequence_bias")
+    kept = {key: value for key, value in generation.items() if not key.endswith(names_ids) or same(value)}
+    return kept | {"eos_token_id": list(filter(same, generation.get("eos_token_id", [])))}
