@@ -5,14 +5,14 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
 import torchtrain
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.config import JobConfig, dump_config, load_config
-from torchtrain.config.flags import parse_flags
+from torchtrain.config.flags import parse_flags, take_operand
 from torchtrain.config.reference import help_text
 from torchtrain.errors import UserError, printable
 from torchtrain.metrics.hardware import GPU_GIB
@@ -22,6 +22,7 @@ from torchtrain.runtime.malloc import malloc_variables
 from torchtrain.runtime.program import Parser, program
 
 _DTYPES = ["float32", "bfloat16", "float16"]
+_RUN = "a dump folder, a checkpoint, a Hugging Face folder or name"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,20 +85,27 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_model_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     evaluate = add("eval", _eval, **_takes_config("torchtrain eval RUN"))
-    generate, export = add("generate", _generate), add("export", _export)
-    for command in (evaluate, generate, export):
-        command.add_argument("name", metavar="RUN", help="a dump folder, a checkpoint, a Hugging Face folder or name")
-    evaluate.add_argument("--nproc", type=_count, metavar="N", help="ranks (default: dp x tp, with dp 1 unless fixed)")
+    generate, chat, export = add("generate", _generate), add("chat", _chat), add("export", _export)
+    for command in (generate, chat, export):  # eval finds its own, as argparse would take a config flag's value for it
+        command.add_argument("name", metavar="RUN", help=_RUN)
+    evaluate.add_argument("--nproc", type=_count, metavar="N", help="ranks (default: dp x tp of the flags, else 1)")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object, and no log")
-    generate.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
+    evaluate.add_argument("--tasks", metavar="A,B", help="score these tasks of lm-evaluation-harness instead")
+    evaluate.add_argument("--task-path", metavar="DIR", help="a folder with more tasks, as YAML files")
+    evaluate.add_argument("--limit", type=_count, metavar="N", help="score only the first N documents of each task")
+    evaluate.add_argument("--num-fewshot", type=int, metavar="N", help="examples in a prompt (default: the task's)")
+    generate.add_argument("--prompt", metavar="TEXT", help="the text to continue (default: standard input, if a pipe)")
     generate.add_argument("--chat", action="store_true", help="answer the prompt as an instruction, as in training")
-    generate.add_argument("--max-new-tokens", type=_count, default=200, metavar="N", help="default: %(default)s")
-    generate.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
-    generate.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens")
-    generate.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
-    generate.add_argument("--seed", type=int, help="repeat a sample (default: a new one each time)")
-    generate.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="as job.device")
-    generate.add_argument("--precision", choices=["auto", *_DTYPES], default="auto", help="as training.precision")
+    chat.add_argument("--system", metavar="TEXT", help="a system message to open the conversation with")
+    for command, most in ((generate, 200), (chat, 1024)):
+        command.add_argument("--max-new-tokens", type=_count, default=most, metavar="N", help="default: %(default)s")
+        command.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
+        command.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens")
+        command.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the top P of probability")
+        command.add_argument("--seed", type=int, help="repeat a sample (default: a new one each time)")
+        command.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="as job.device")
+        command.add_argument("--precision", choices=["auto", *_DTYPES], default="auto", help="as training.precision")
+    export.add_argument("--adapter", action="store_true", help="write LoRA's adapters for peft, not merged weights")
     export.add_argument("out", metavar="OUT", help="the folder to write")
     export.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32, which loses nothing")
     export.add_argument("--shard-mb", type=_count, default=2000, metavar="N", help="MB a file (default: %(default)s)")
@@ -174,38 +182,71 @@ def _data(options: argparse.Namespace, rest: list[str]) -> int:
 
 
 def _eval(options: argparse.Namespace, rest: list[str]) -> int:
-    """loss and perplexity on --data.dataset, or on the data that CONFIG or the run holds out"""
-    config = load_config(rest, {"model.init_from": options.name})  # so that tp is not checked against a flavour
+    """loss and perplexity on --data.dataset or on what CONFIG or the run holds out; or task scores"""
+    name, rest = take_operand(rest)
+    if name is None:
+        raise UserError(f"eval needs RUN: {_RUN}.")
+    for_tasks = {key: getattr(options, key) for key in ("tasks", "task_path", "limit", "num_fewshot")}
+    task_flags = [f"--{key.replace('_', '-')}={value}" for key, value in for_tasks.items() if value is not None]
+    if task_flags and options.tasks is None:
+        raise UserError(f"{task_flags[0]} has no effect without --tasks.")
+    if not (launched() or options.nproc):  # a CONFIG's mesh is for training, perhaps on a whole cluster
+        rest = [*(f"--parallelism.{key}={value}" for key, value in JobConfig().parallelism), *rest]
+    config = load_config(rest, {"model.init_from": name})  # so that tp is not checked against a flavour
     if not launched():
         from torchtrain.launch.local import count_processes, launch_local
 
         degrees = config.parallelism
         dp = max(degrees.data_parallel_degree, degrees.data_parallel_replicate_degree)
         if (n_processes := count_processes(config, options.nproc or dp * degrees.tensor_parallel_degree)) > 1:
-            arguments = [options.name, *rest, *["--json"] * options.json]
+            arguments = [name, *rest, *task_flags, *["--json"] * options.json]
             return launch_local(["-m", "torchtrain", "eval", *arguments], n_processes)
-    from torchtrain.commands.evaluate import evaluate
-
     if not options.json:
         set_up_logging()
-    figures = evaluate(options.name, config)
-    line = "loss {loss:.4f}, perplexity {perplexity:.2f} over {tokens:,} targets in sequences of {seq_len} from {data}"
+    if task_flags:
+        from torchtrain.commands.tasks import as_table, score_tasks
+
+        figures = score_tasks(name, config, for_tasks.pop("tasks").replace(",", " ").split(), **for_tasks)
+        text = as_table(figures)
+    else:
+        from torchtrain.commands.evaluate import as_line, evaluate
+
+        text = as_line(figures := evaluate(name, config))
     if Ranks.from_environment().rank == 0:
-        print(json.dumps(figures) if options.json else line.format(**figures))
+        print(json.dumps(figures) if options.json else text)
     return 0
 
 
 def _generate(options: argparse.Namespace, rest: list[str]) -> int:
     """continue a text, or answer an instruction"""
     _refuse(rest, "generate")
-    from torchtrain.commands.generate import Sampling, generate
+    from torchtrain.commands.generate import generate, piped_prompt
+
+    settings = _for_sampling(options)
+    prompt = piped_prompt() if options.prompt is None else options.prompt
+    text = generate(options.name, prompt, chat=options.chat, **settings)
+    return _stream(chain([] if options.chat else [prompt], text, ["\n"]))
+
+
+def _chat(options: argparse.Namespace, rest: list[str]) -> int:
+    """hold a conversation: each line of standard input is a message, and Ctrl-D ends it"""
+    _refuse(rest, "chat")
+    from torchtrain.commands.generate import converse, typed_messages
+
+    return _stream(converse(options.name, typed_messages(), system=options.system, **_for_sampling(options)))
+
+
+def _for_sampling(options: argparse.Namespace) -> dict[str, Any]:
+    from torchtrain.models.sampling import Sampling
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
-    settings = {key: getattr(options, key) for key in ("max_new_tokens", "chat", "device", "precision")}
-    pieces = generate(options.name, options.prompt, sampling, **settings)
+    return {"sampling": sampling} | {key: getattr(options, key) for key in ("max_new_tokens", "device", "precision")}
+
+
+def _stream(texts: Iterable[str]) -> int:
     try:
-        for piece in chain([] if options.chat else [options.prompt], pieces, ["\n"]):
-            print(piece, end="", flush=True)
+        for text in texts:
+            print(text, end="", flush=True)
     except BrokenPipeError:  # the reader, such as head, has had enough; Python's flush at exit must not fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
@@ -216,7 +257,7 @@ def _export(options: argparse.Namespace, rest: list[str]) -> int:
     _refuse(rest, "export")
     from torchtrain.commands.export import export
 
-    settings = {key: getattr(options, key) for key in ("dtype", "shard_mb", "context_length", "overwrite")}
+    settings = {key: getattr(options, key) for key in ("dtype", "shard_mb", "context_length", "overwrite", "adapter")}
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the partial folder goes
     try:
         print(f"exported {export(options.name, options.out, **settings)} to {options.out}")

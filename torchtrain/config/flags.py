@@ -1,8 +1,8 @@
 """Command-line words to a config path and `section.key` values."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import tomli
@@ -17,13 +17,30 @@ _BOOLEANS = {"true": True, "false": False}
 
 def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     """The config file, if one is named, and the flags' values. Of a repeated flag the last one counts."""
+    paths, values, _ = _parse(arguments)
+    if len(set(paths)) > 1:
+        raise UserError(
+            f"expected one config file, but got {' and '.join(paths)}. Quote a value that has spaces or wildcards."
+        )
+    return (paths[0] if paths else None), values
+
+
+def take_operand(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The first word that is neither a flag nor a flag's value, and all the others."""
+    words, places = list(arguments), _parse(arguments)[2]
+    return (words.pop(places[0]) if places else None), words
+
+
+def _parse(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any], list[int]]:
+    """The files, the flags' values, and the places of the words that stand alone."""
     paths: list[str] = []
     values: dict[str, Any] = {}
-    words = list(arguments)
+    words, places = list(arguments), []
     while words:
         word = words.pop(0)
         if not word.startswith("-"):
             paths.append(word)
+            places.append(len(arguments) - len(words) - 1)
             continue
         name, equals, text = word.lstrip("-").partition("=")
         key = name.replace("-", "_")
@@ -43,11 +60,7 @@ def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
             paths.append(text)
         else:
             values[key] = _parse_value(key, text, kinds)
-    if len(set(paths)) > 1:
-        raise UserError(
-            f"expected one config file, but got {' and '.join(paths)}. Quote a value that has spaces or wildcards."
-        )
-    return (paths[0] if paths else None), values
+    return paths, values, places
 
 
 def is_extra(key: str) -> bool:
@@ -66,7 +79,7 @@ def _kinds(key: str) -> list[Any]:
 
 
 def _is_config_file(word: str) -> bool:
-    return word.lower() not in _BOOLEANS and (word.lower().endswith(".toml") or Path(word).is_file())
+    return word.lower() not in _BOOLEANS and (word.lower().endswith(".toml") or os.path.exists(word))
 
 
 def _parse_value(key: str, text: str, kinds: list[Any]) -> Any:

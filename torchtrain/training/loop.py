@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from torchtrain.checkpoint.tensors import model_state
 from torchtrain.config import JobConfig
 from torchtrain.datasets import MicroBatch
 from torchtrain.errors import TorchtrainError
@@ -17,10 +16,12 @@ from torchtrain.metrics.outputs import Outputs
 from torchtrain.metrics.profiler import maybe_profile, write_trace
 from torchtrain.optim.schedule import learning_rate
 from torchtrain.parallelisms.reductions import global_norm
+from torchtrain.pretrained.starting_weights import stored_state
 from torchtrain.runtime.control import Control, Decision
 from torchtrain.runtime.logs import set_up_logging
 from torchtrain.training.batch import Batch, prefetch
 from torchtrain.training.failure import Failure
+from torchtrain.training.inference import log_samples
 from torchtrain.training.own_model import BuildModel, seed_torch
 from torchtrain.training.startup import MakeOptimizers, Run, start_run, take_over_folder
 from torchtrain.training.step import train_step
@@ -121,8 +122,9 @@ class _Loop:
         return step in (1, config.training.steps) or step % config.metrics.log_freq == 0 or self._validation_due(step)
 
     def _validation_due(self, step: int) -> bool:
-        is_time = step % self.run.config.validation.interval == 0 or step == self.run.config.training.steps
-        return is_time and self.run.corpus.validation is not None
+        config = self.run.config
+        is_time = step % config.validation.interval == 0 or step == config.training.steps
+        return is_time and (self.run.corpus.validation is not None or bool(config.validation.prompts))
 
     def _take_over_folder(self) -> None:
         """Only once this run has something to show, so that one which fails at its first step changes nothing."""
@@ -158,9 +160,11 @@ class _Loop:
         run, progress = self.run, self.run.progress
         progress.unwritten_row = row
         if self._validation_due(progress.step) and "val_loss" not in row:
-            if (figures := run.feed.validate(progress.step, run.mesh, self._measure)) is None:
-                return False
-            row |= joined(row, figures)
+            if run.corpus.validation is not None:
+                if (figures := run.feed.validate(progress.step, run.mesh, self._measure)) is None:
+                    return False
+                row |= joined(row, figures)
+            log_samples(run)
         run.meter.restart_clock()
         with self.failure.put_off():
             self.outputs.write(row)
@@ -186,7 +190,7 @@ class _Loop:
             return
         with self.failure.put_off():
             self.outputs.flush()
-        state = {"model": model_state(run.model), "optimizer": run.optimizer.state_dict()}
+        state = {"model": stored_state(run.model, run.manifest), "optimizer": run.optimizer.state_dict()}
         try:
             run.saver.save(state, replace(run.manifest, optimizer=run.optimizer.plain_state()), wait=last)
         except TorchtrainError as error:

@@ -22,7 +22,7 @@ from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, Progress
 from torchtrain.checkpoint.named import checkpoint_at
 from torchtrain.checkpoint.save import Saver
 from torchtrain.checkpoint.store import Store
-from torchtrain.checkpoint.tensors import model_state, read_tensors, saved_names
+from torchtrain.checkpoint.tensors import read_tensors, saved_names
 from torchtrain.config import JobConfig, dump_config
 from torchtrain.config.degrees import check_context
 from torchtrain.config.reading import TokenizerSection
@@ -36,6 +36,7 @@ from torchtrain.models import LlamaConfig
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims
 from torchtrain.pretrained.model_source import ModelSource, open_source
+from torchtrain.pretrained.starting_weights import refuse_for_own_model, resume_frozen, start_from, stored_state
 from torchtrain.runtime.device import compute_dtype, deterministic_kernels, device_name, set_up_device
 from torchtrain.runtime.environment import Ranks
 from torchtrain.runtime.malloc import keep_freed_memory
@@ -87,6 +88,8 @@ def start_run(
 ) -> Iterator[Run]:
     """Nothing here changes what an earlier run has left."""
     config = config.model_copy(deep=True)
+    if build:
+        refuse_for_own_model(config)
     store = Store(config.dump_folder / Path(config.checkpoint.folder).expanduser())
     if name := config.checkpoint.branch_from:
         trunk = Path(os.path.abspath(os.path.expanduser(name)))  # no look-up yet, which NFS would remember
@@ -100,7 +103,7 @@ def start_run(
         if found and found.manifest.config.job.config_version < config.job.config_version:
             config.job.config_version = found.manifest.config.job.config_version  # newer defaults do not apply to it
         source = None
-        if config.model.init_from and not found:  # a resumed run has all that it needs in its own checkpoint
+        if config.model.init_from and not found:  # a resumed run takes at most its frozen weights from there
             source = open_source(config.model.init_from, peers, own_model=build is not None)
         shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None, branch=branch)
         if not build:
@@ -116,9 +119,10 @@ def start_run(
             model = build_model(manifest.shape, config, mesh, device)
         optimizer = _make_optimizer(model, config, device, make_optimizers)
         if found:
+            manifest = resume_frozen(model, found.path, manifest, peers)
             _resume(found, config, model, optimizer, peers)
         elif source:
-            source.load_into(model)
+            manifest = start_from(source, model, manifest, feed.corpus.tokenizer)
         elif not build:
             model.init_weights(config.training.seed)  # type: ignore[operator]
 
@@ -201,7 +205,7 @@ def _shape_and_tokenizer(
         if tokenizer.path is None:
             if source.tokenizer_path is None:
                 raise UserError(f'model.init_from = "{config.model.init_from}" has no tokenizer. Set tokenizer.path.')
-            tokenizer = TokenizerSection(path=str(source.tokenizer_path))
+            tokenizer = tokenizer.model_copy(update={"path": str(source.tokenizer_path)})
     else:
         shape = config.model.shape()
     shape.check_tensor_parallel_degree(config.parallelism.tensor_parallel_degree)
@@ -218,7 +222,7 @@ def _make_manifest(
     *,
     branch: bool,
 ) -> Manifest:
-    shape = fit_vocabulary(shape, config.model, feed.corpus.tokenizer.vocab_size)
+    shape = fit_vocabulary(shape, config.model, feed.corpus.tokenizer.vocab_size, len(config.tokenizer.add_tokens))
     if found:
         refuse_other_run(found.path, found.manifest, config, shape, branch=branch)
         if branch and config.training.steps <= (step := found.manifest.progress.step):
@@ -255,7 +259,7 @@ def _resume(found: Found, config: JobConfig, model: nn.Module, optimizer: Optimi
             f'Change that back, or start a new run from its weights with model.init_from = "{found.path}".'
         )
     optimizer.prepare_to_load(saved_names(found.path), found.manifest.optimizer)
-    read_tensors({"model": model_state(model), "optimizer": optimizer.state_dict()}, found.path, peers)
+    read_tensors({"model": stored_state(model, found.manifest), "optimizer": optimizer.state_dict()}, found.path, peers)
 
 
 def _seconds_at_peak(model: nn.Module, config: JobConfig, device: torch.device) -> Callable[[int], float] | None:
@@ -277,7 +281,9 @@ def _log_start(run: Run) -> None:
         hybrid += f", each sequence split over {context} dp ranks"
     logger.info(f"mesh: dp {dp} x tp {tp}{hybrid}, device: {device_name(run.device)}, precision: {precision}")
     name = run.manifest.own_model or config.model.init_from or config.model.flavor
-    logger.info(f"model: {name}, {sum(p.numel() for p in run.model.parameters()):,} parameters")
+    total = sum(p.numel() for p in run.model.parameters())
+    trained = sum(p.numel() for p in run.optimizer.parameters.values())
+    logger.info(f"model: {name}, {total:,} parameters" + f", of which {trained:,} train" * (trained < total))
     if run.found:
         is_own = run.found.path.parent == run.saver.store.folder
         logger.info(f"{'resumed' if is_own else 'branched'} from {run.found.path}")
