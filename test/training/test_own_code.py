@@ -252,3 +252,7 @@ def test_init_from_takes_a_users_weights_into_a_new_run(own_run, tmp_path):
     train(small(tmp_path / "run", model__init_from=str(own_run), optimizer__lr=0.0), model=build)
     before, after = saved_state(own_run / "checkpoint/step-2")["model"], final_state(tmp_path / "run")["model"]
     torch.testing.assert_close(after, before | {"calls": torch.tensor(12.0)}, rtol=0, atol=0)
+
+
+def test_a_z_loss_that_the_model_does_not_compute_is_refused(tmp_path):
+    assert "training.z_loss is set" in str(train_or_error(small(tmp_path / "run", training__z_loss=0.1), model=build))

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchtrain.errors import TorchtrainError
+from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.metrics.meter import Row, joined
 from torchtrain.training.startup import Run
 from torchtrain.training.step import StepResult, read_back
@@ -20,6 +20,8 @@ class Tracker:
         self._unread: list[tuple[StepResult, dict[str, Tensor]]] = []
 
     def add(self, result: StepResult) -> None:
+        if self.run.config.training.z_loss and "z_loss" not in result.other_sums:
+            raise UserError('training.z_loss is set, but the model returns no Losses with "z_loss" in logged.')
         self._unread.append((result, self.run.optimizer.last_update))
 
     def row(self) -> Row:
