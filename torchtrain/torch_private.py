@@ -53,6 +53,12 @@ def expect_any_length(*tensors: Tensor) -> None:
         maybe_mark_dynamic(x, 0)
 
 
+def declare_cpu_attention_not_random() -> None:
+    """It has no dropout, but is tagged as if it had, and torch 2.13 fails to recompute a random op beside DTensors."""
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    op._tags = [tag for tag in op.tags if tag != torch.Tag.nondeterministic_seeded]
+
+
 def group_of(op: Any, args: Any) -> dist.ProcessGroup | None:
     """The group that an operator runs on, if it is a collective."""
     if op.namespace == "c10d":

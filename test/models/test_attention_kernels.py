@@ -3,8 +3,9 @@
 import pytest
 import torch
 from support.attention import SCALE, by_formula, check_attention, random_qkv
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchtrain.models import KVCache, attention
+from torchtrain.models import FLAVORS, KVCache, attention
 
 
 @pytest.mark.parametrize("documents", [False, True])
@@ -21,6 +22,15 @@ def test_the_cache_gives_the_same_in_any_portions(device, window, sizes):
     qkv, cache = random_qkv(device), KVCache()
     outs = [cache(*part, window, SCALE) for part in zip(*(x.split(sizes, 1) for x in qkv), strict=True)]
     torch.testing.assert_close(torch.cat(outs, 1), by_formula(*qkv, window))
+
+
+@pytest.mark.parametrize("documents", [False, True])
+def test_the_kernel_that_is_named_is_the_one_that_runs(documents):
+    arguments = FLAVORS["debugmodel"], torch.device("cpu"), torch.float32
+    assert attention.kernel_names(*arguments, documents=documents) == ["FlashAttention for CPUs"]
+    with sdpa_kernel(SDPBackend.MATH):
+        (name,) = attention.kernel_names(*arguments, documents=documents)
+    assert name.startswith("unfused")
 
 
 def bytes_kept_under_a_window(length):

@@ -84,17 +84,18 @@ def four(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("dp", "tp", "mode", "compiler"),
+    ("dp", "tp", "mode", "compiler", "context"),
     [
-        (4, 1, "none", None),
-        (2, 2, "selective", None),
-        (1, 4, "full", None),
-        (2, 2, "selective", "aot_eager"),
-        (1, 4, "none", "aot_eager"),
+        (4, 1, "none", None, 1),
+        (2, 2, "selective", None, 1),
+        (1, 4, "full", None, 1),
+        (2, 2, "selective", "aot_eager", 1),
+        (1, 4, "none", "aot_eager", 1),
+        pytest.param(2, 2, "full", "aot_eager", 2, marks=pytest.mark.slow),
     ],
 )
-def test_fused_norms_and_variable_length_attention_change_nothing(four, dp, tp, mode, compiler):
-    case = Case(seq_len=13, batch=7, documents=True, activation_checkpoint=mode, compile=compiler)
+def test_fused_norms_and_variable_length_attention_change_nothing(four, dp, tp, mode, compiler, context):
+    case = Case(seq_len=13, batch=7, documents=True, activation_checkpoint=mode, compile=compiler, context=context)
     four(take_calls)
     for run in check(lambda *_: four, case, dp, tp, "cpu"):
         assert (run["compiled_graphs"], run["graph_breaks"]) == (bool(compiler), 0)
@@ -114,6 +115,11 @@ def flash_against_the_formula(window, documents, groups_heads):
 @pytest.mark.parametrize(("window", "documents"), [(1, False), (5, False), (5, True), (None, True)])
 def test_a_window_is_one_call_of_flash_attention(four, window, documents, groups_heads):
     assert four(flash_against_the_formula, window, documents, groups_heads) == [1] * 4
+
+
+def test_the_variable_length_kernel_is_named(four):
+    names = four(attention.kernel_names, Case().shape, torch.device("cpu"), torch.float32, documents=True)
+    assert names == [["variable-length FlashAttention"]] * 4
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

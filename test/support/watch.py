@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from support.any_mesh import build, mesh_of, micro_batches
 from torchtrain.models import loss
-from torchtrain.torch_private import group_of
+from torchtrain.torch_private import FakeTensor, group_of
 from torchtrain.training.step import read_back, train_step
 
 
@@ -53,11 +53,9 @@ class Allocations(Watch):
         self.storages = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.name() == "_c10d_functional::wait_tensor" and args[0].is_meta:  # its meta kernel would copy
-            return args[0]
         result = super().__torch_dispatch__(op, types, args, kwargs)
         for x in tree_leaves(result):
-            if type(x) is torch.Tensor:
+            if type(x) in (torch.Tensor, FakeTensor):
                 self.storages[StorageWeakRef(x.untyped_storage())] = x.untyped_storage().nbytes()
         return result
 
@@ -65,13 +63,13 @@ class Allocations(Watch):
         return sum(size for storage, size in self.storages.items() if not storage.expired())
 
 
-def bytes_kept_a_position(model, length, device="cpu"):
+def bytes_kept_a_position(model, length):
     """What the blocks keep for backward. Two lengths are run, so that weights cancel out."""
     sizes, kept = [], []
     model.layers[0].register_forward_pre_hook(lambda *_: sizes.append(allocations.live()))
     model.layers[-1].register_forward_hook(lambda *_: sizes.append(allocations.live()))
     for n in (length, length, 2 * length):  # FSDP sets itself up in the first
-        tokens = torch.zeros(1, n, dtype=torch.long, device=device)
+        tokens = torch.zeros(1, n, dtype=torch.long)
         with Allocations() as allocations:
             model(tokens, tokens).backward()
         kept.append(sizes[-1] - sizes[-2])

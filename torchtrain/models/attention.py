@@ -11,8 +11,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
+from torchtrain.config.model import LlamaConfig
+
 _FLASH_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
 _QUERIES_A_CALL = 512  # under a window, without flash attention
+# By a part of the name that each leaves in the autograd graph.
+_KERNELS = {
+    "CudnnAttention": "cuDNN",
+    "FlashAttentionBackward": "FlashAttention",
+    "varlen_attn": "variable-length FlashAttention",
+    "EfficientAttention": "memory-efficient",
+    "FlashAttentionForCpu": "FlashAttention for CPUs",
+    "Softmax": "unfused, whose memory grows with the square of the sequence",
+}
 
 
 class Attend(Protocol):
@@ -82,6 +93,25 @@ class KVCache:
                 return causal_attention(q, keys, values, window, scale)
             mask = _band(q, q.size(1), end - first, window or end) if q.size(1) > 1 else None
             return _sdpa(q, keys, values, scale, mask=mask)
+
+
+def kernel_names(shape: LlamaConfig, device: torch.device, dtype: torch.dtype, *, documents: bool) -> list[str]:
+    """The kernels that torch picks for training this model here, found by running small calls."""
+    attend: Attend = DocumentAttention(np.array([0, 128]), device) if documents else causal_attention
+    q, kv = (
+        torch.zeros(1, 128, n_heads, shape.head_dim, device=device, dtype=dtype, requires_grad=True)
+        for n_heads in (shape.n_heads, shape.kv_heads)
+    )
+    with torch.enable_grad():
+        nodes = [
+            attend(q, kv, kv, window).grad_fn for window in {shape.window(i) and 64 for i in range(shape.n_layers)}
+        ]
+    names = set()
+    while nodes:
+        if node := nodes.pop():
+            names |= {name for word, name in _KERNELS.items() if word in node.name()}
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return sorted(names)
 
 
 def _sdpa(

@@ -16,6 +16,7 @@ from torchtrain.parallelisms.context import apply_context_parallel
 from torchtrain.parallelisms.fsdp import apply_fsdp
 from torchtrain.parallelisms.llama_table import apply_llama_table
 from torchtrain.runtime.device import compute_dtype
+from torchtrain.torch_private import declare_cpu_attention_not_random
 
 
 def parallelize_llama(
@@ -47,14 +48,10 @@ def parallelize_llama(
     if adapt:
         adapt(model)
     apply_context_parallel(model, mesh, context_degree)
-    # Selective checkpointing goes inside the compiled graph, where it steers what the compiler keeps. Full goes around
-    # it, because torch 2.13 fails to compile a graph that has DTensors and recomputes attention.
-    if activation_checkpoint != "full":
-        apply_activation_checkpointing(model.layers, activation_checkpoint, context_parallel=context_degree > 1)
+    # Checkpointing goes inside the compiled graph, so that the compiler recomputes only what backward reads.
+    apply_activation_checkpointing(model.layers, activation_checkpoint, context_parallel=context_degree > 1)
     if compile:
         _compile(model, compile_backend)
-    if activation_checkpoint == "full":
-        apply_activation_checkpointing(model.layers, "full")
     model.compute_dtype = compute_dtype(precision, mesh.device_type)
     if mesh["dp"].size() == 1:  # with nothing to shard, FSDP would only copy each weight and gradient
         return model if model.norm.weight.is_meta else model.to(mesh.device_type)
@@ -77,6 +74,7 @@ def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _compile(model: Llama, backend: str) -> None:
     """The blocks are alike, so they share one compilation. The loss compiles its own middle."""
+    declare_cpu_attention_not_random()
     for block in model.layers:
         # deepcopy follows a partial's arguments to the copied block. A compiled method would keep running this one.
         block.forward = partial(torch.compile(_call, backend=backend), block.forward)
