@@ -109,6 +109,8 @@ class _Loop:
                 decision = Decision(save=config.checkpoint.enable, stop=True)
             else:  # every rank saves, or stops, at the same step
                 decision = self.control.agree(step, failing=bool(self.failure) or run.saver.failed)
+                if row and run.saver.is_among_best(row):
+                    decision = decision._replace(save=True)
             if decision.save:
                 self._save(last=decision.stop)
             if decision.stop:
@@ -137,6 +139,8 @@ class _Loop:
         if progress.unwritten_row:
             self._take_over_folder()
             going_on = self._report(progress.unwritten_row)
+            if going_on and self.run.config.checkpoint.keep_best:
+                self.run.saver.note_validation(progress)
         elif progress.step == 0 and self.run.config.validation.at_start and self._validation_due(0):
             going_on = self._report({"step": 0})
         if not going_on:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import torch
@@ -16,13 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.builder import build_model, fit_vocabulary, shape_of_source
 from torchtrain.checkpoint.changes import honoured_changes, refuse_other_run
-from torchtrain.checkpoint.claim import check_shared, claim_folder
-from torchtrain.checkpoint.find import Found, clear_the_way, find_checkpoint, verified
+from torchtrain.checkpoint.claim import claim_folders
+from torchtrain.checkpoint.find import Found, clear_the_way, verified, with_newest_valid
 from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, Progress
 from torchtrain.checkpoint.named import checkpoint_at
 from torchtrain.checkpoint.save import Saver
 from torchtrain.checkpoint.store import Store
-from torchtrain.checkpoint.tensors import read_tensors, saved_names
+from torchtrain.checkpoint.tensors import SavedTensors
 from torchtrain.config import JobConfig, dump_config
 from torchtrain.config.degrees import check_context
 from torchtrain.config.reading import TokenizerSection
@@ -97,46 +97,65 @@ def start_run(
             raise UserError(f'checkpoint.branch_from = "{name}" is this run. Give the branch its own job.dump_folder.')
     with ExitStack() as stack:
         dims, device, peers = join_ranks(config, stack)
-        found = _claim_folders(config, store, peers, stack)
-        if branch := bool(config.checkpoint.branch_from and not found):
-            found = _branch_point(config, peers)
-        if found and found.manifest.config.job.config_version < config.job.config_version:
-            config.job.config_version = found.manifest.config.job.config_version  # newer defaults do not apply to it
-        source = None
-        if config.model.init_from and not found:  # a resumed run takes at most its frozen weights from there
-            source = open_source(config.model.init_from, peers, own_model=build is not None)
-        shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None, branch=branch)
-        if not build:
-            check_context(config.parallelism.context_parallel_degree, dims.dp, shape.n_heads, dims.tp)
-        feed = Feed(config, tokenizer, shape.vocab_size, dims.dp, found, peers, branch=branch)
-        manifest = _make_manifest(config, shape, feed, found, source, peers, branch=branch)
-
-        mesh = dims.build_mesh(device.type)
-        if build:
-            model = build_own_model(build, config, manifest.shape.vocab_size, mesh, device)
-            manifest = replace(manifest, own_model=type(model).__name__.removeprefix("FSDP"))
-        else:
-            model = build_model(manifest.shape, config, mesh, device)
-        optimizer = _make_optimizer(model, config, device, make_optimizers)
-        if found:
-            manifest = resume_frozen(model, found.path, manifest, peers)
-            _resume(found, config, model, optimizer, peers)
-        elif source:
-            manifest = start_from(source, model, manifest, feed.corpus.tokenizer)
-        elif not build:
-            model.init_weights(config.training.seed)  # type: ignore[operator]
-
-        saver = Saver(config.checkpoint, store, feed.corpus.tokenizer, peers)
-        meter = Meter(device, mesh.size(), _seconds_at_peak(model, config, device))
-        run = Run(config, model, mesh, device, optimizer, feed, peers, found, manifest, saver, meter)
+        stack.enter_context(claim_folders(config.dump_folder, store if config.checkpoint.enable else None, peers))
+        assemble = partial(_assemble, config, build, make_optimizers, store, dims, device, peers)
+        run = with_newest_valid(store, config, peers, assemble)
         _log_start(run)
-        peers.limit_waits(mesh, model)
+        peers.limit_waits(run.mesh, run.model)
         yield run
+
+
+def _assemble(
+    config: JobConfig,
+    build: BuildModel | None,
+    make_optimizers: MakeOptimizers | None,
+    store: Store,
+    dims: ParallelDims,
+    device: torch.device,
+    peers: Peers,
+    found: Found | None,
+) -> Run:
+    """Damage to a checkpoint's tensors shows only as they are loaded. This is then called again, with an older one."""
+    config = config.model_copy(deep=True)
+    if branch := bool(config.checkpoint.branch_from and not found):
+        found = _branch_point(config, peers)
+    if found and found.manifest.config.job.config_version < config.job.config_version:
+        config.job.config_version = found.manifest.config.job.config_version  # newer defaults do not apply to it
+    source = None
+    if config.model.init_from and not found:  # a resumed run takes at most its frozen weights from there
+        source = open_source(config.model.init_from, peers, own_model=build is not None)
+    shape, tokenizer = _shape_and_tokenizer(config, found, source, own_model=build is not None, branch=branch)
+    if not build:
+        check_context(config.parallelism.context_parallel_degree, dims.dp, shape.n_heads, dims.tp)
+    feed = Feed(config, tokenizer, shape.vocab_size, dims.dp, found, peers, branch=branch)
+    manifest = _make_manifest(config, shape, feed, found, source, peers, branch=branch)
+
+    mesh = dims.build_mesh(device.type)
+    if build:
+        model = build_own_model(build, config, manifest.shape.vocab_size, mesh, device)
+        manifest = replace(manifest, own_model=type(model).__name__.removeprefix("FSDP"))
+    else:
+        model = build_model(manifest.shape, config, mesh, device)
+    optimizer = _make_optimizer(model, config, device, make_optimizers)
+    if found:
+        manifest = resume_frozen(model, found.path, manifest, peers)
+        _resume(found, config, model, optimizer, peers)
+    elif source:
+        manifest = start_from(source, model, manifest, feed.corpus.tokenizer)
+    elif not build:
+        model.init_weights(config.training.seed)  # type: ignore[operator]
+
+    saver = Saver(config.checkpoint, store, feed.corpus.tokenizer, peers)
+    meter = Meter(device, mesh.size(), _seconds_at_peak(model, config, device))
+    return Run(config, model, mesh, device, optimizer, feed, peers, found, manifest, saver, meter)
 
 
 def take_over_folder(run: Run, outputs: Outputs) -> None:
     """Change what earlier starts left in the dump folder: the metrics, the config, and checkpoints in the way."""
     config, folder = run.config, run.config.dump_folder
+    with run.peers.together(f"write to {folder}", patient=True):
+        if run.peers.rank == 0 and config.checkpoint.enable:  # first, as a half-written checkpoint may fill the disk
+            run.saver.store.sweep()
     outputs.open(went_back=bool(run.found and "abandoned" in run.found.in_the_way.values()))
     for_any_mesh = config.model_copy(deep=True)
     for_any_mesh.parallelism.data_parallel_degree, for_any_mesh.checkpoint.load_step = -1, None
@@ -144,7 +163,7 @@ def take_over_folder(run: Run, outputs: Outputs) -> None:
         if run.peers.rank == 0:
             replace_text(folder / "config.toml", dump_config(for_any_mesh))
             if config.checkpoint.enable:
-                clear_the_way(run.saver.store, run.found, config.checkpoint.keep_latest_k)
+                clear_the_way(run.saver.store, run.found)
 
 
 def join_ranks(config: JobConfig, stack: ExitStack) -> tuple[ParallelDims, torch.device, Peers]:
@@ -156,17 +175,7 @@ def join_ranks(config: JobConfig, stack: ExitStack) -> tuple[ParallelDims, torch
     stack.enter_context(torch.random.fork_rng([device] * (device.type == "cuda")))  # the caller keeps its own numbers
     if config.training.deterministic:
         stack.enter_context(deterministic_kernels())
-    return dims, device, stack.enter_context(join_job(device, ranks, config.job.timeout_seconds))
-
-
-def _claim_folders(config: JobConfig, store: Store, peers: Peers, stack: ExitStack) -> Found | None:
-    stack.enter_context(claim_folder(config.dump_folder, peers))
-    if not config.checkpoint.enable:
-        return None
-    if not store.folder.resolve().is_relative_to(config.dump_folder.resolve()):
-        stack.enter_context(claim_folder(store.folder, peers))
-    check_shared(store.folder, peers)
-    return find_checkpoint(store, config, peers)
+    return dims, device, stack.enter_context(join_job(device, ranks, config.job.timeout_seconds, config.dump_folder))
 
 
 def _branch_point(config: JobConfig, peers: Peers) -> Found:
@@ -258,8 +267,9 @@ def _resume(found: Found, config: JobConfig, model: nn.Module, optimizer: Optimi
             f'cannot go on from {found.path}: optimizer.name is "{now}", and was "{before}", which keeps other state. '
             f'Change that back, or start a new run from its weights with model.init_from = "{found.path}".'
         )
-    optimizer.prepare_to_load(saved_names(found.path), found.manifest.optimizer)
-    read_tensors({"model": stored_state(model, found.manifest), "optimizer": optimizer.state_dict()}, found.path, peers)
+    saved = SavedTensors(found.path, peers, found.manifest)
+    optimizer.prepare_to_load(saved.names, found.manifest.optimizer)
+    saved.read({"model": stored_state(model, found.manifest), "optimizer": optimizer.state_dict()})
 
 
 def _seconds_at_peak(model: nn.Module, config: JobConfig, device: torch.device) -> Callable[[int], float] | None:
