@@ -57,6 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     config.add_argument("--schema", action="store_true", help="print the JSON Schema instead")
     prepare = add("prepare", _prepare, **_takes_config("torchtrain prepare"))
     prepare.add_argument("--show", type=_count, metavar="N", help="print the first N documents, decoded from the cache")
+    prepare.add_argument(
+        "--out", metavar="DIR", help="also write a folder, here or in a bucket, that trains on its own"
+    )
     data = add("data", _data, **_takes_config("torchtrain data"))
     data.usage = "torchtrain data [CONFIG | RUN] [options] [--section.key VALUE ...]"
     data.add_argument("--step", type=_count, metavar="N", help="show that step's sequences, with their targets marked")
@@ -166,7 +169,7 @@ def _prepare(options: argparse.Namespace, rest: list[str]) -> int:
 
     config = load_config(rest)
     set_up_logging()
-    for document in prepare(config, show=options.show or 0):
+    for document in prepare(config, show=options.show or 0, out=options.out):
         print(printable(document), end="\n\n")
     return 0
 

@@ -19,7 +19,7 @@ from torchtrain.checkpoint.manifest import Manifest, Progress
 from torchtrain.checkpoint.save import Saver
 from torchtrain.checkpoint.store import Store
 from torchtrain.config import JobConfig, dump_config
-from torchtrain.config.degrees import check_context
+from torchtrain.config.degrees import ParallelismSection, check_context
 from torchtrain.datasets import Corpus, Tokenizer
 from torchtrain.errors import UserError
 from torchtrain.files import replace_text
@@ -57,6 +57,7 @@ class Run:
     manifest: Manifest  # all of a checkpoint but its tensors, with the live progress
     saver: Saver
     meter: Meter
+    degrees_asked: ParallelismSection  # those in `config` are lower while a node is missing
 
     @cached_property  # slicing a mesh is too slow for each step
     def dp(self) -> DeviceMesh:
@@ -80,7 +81,7 @@ def start_run(
     config: JobConfig, build: BuildModel | None = None, make_optimizers: MakeOptimizers | None = None
 ) -> Iterator[Run]:
     """Nothing here changes what an earlier run has left."""
-    config = config.model_copy(deep=True)
+    asked, config = config.parallelism, config.model_copy(deep=True)
     if build:
         refuse_for_own_model(config)
     store = Store(config.dump_folder / Path(config.checkpoint.folder).expanduser())
@@ -90,7 +91,7 @@ def start_run(
         stack.enter_context(claim_folders(config.dump_folder, store if config.checkpoint.enable else None, peers))
 
         def assemble(found: Found | None) -> Run:
-            """Damage to a checkpoint's tensors shows only as they load. This is then called again, with an older one."""
+            """Damage to a checkpoint's tensors shows only as they load. Then this runs again, on an older one."""
             origin = Origin.of(config.model_copy(deep=True), found, peers, own_model=build is not None)
             feed, manifest = _prepare_data(origin, dims)
             mesh = dims.build_mesh(device.type)
@@ -103,7 +104,9 @@ def start_run(
             manifest = origin.load(model, optimizer, manifest, feed.corpus.tokenizer)
             saver = Saver(config.checkpoint, store, feed.corpus.tokenizer, peers)
             meter = Meter(device, mesh.size(), _seconds_at_peak(model, config, device))
-            return Run(origin.config, model, mesh, device, optimizer, feed, peers, origin, manifest, saver, meter)
+            return Run(
+                origin.config, model, mesh, device, optimizer, feed, peers, origin, manifest, saver, meter, asked
+            )
 
         run = with_newest_valid(store, config, peers, assemble)
         _log_start(run)
@@ -118,7 +121,7 @@ def take_over_folder(run: Run, outputs: Outputs) -> None:
         if run.peers.rank == 0 and config.checkpoint.enable:  # first, as a half-written checkpoint may fill the disk
             run.saver.store.sweep()
     outputs.open(went_back=bool(found and "abandoned" in found.in_the_way.values()))
-    for_any_mesh = config.model_copy(deep=True)
+    for_any_mesh = config.model_copy(update={"parallelism": run.degrees_asked}).model_copy(deep=True)
     for_any_mesh.parallelism.data_parallel_degree, for_any_mesh.checkpoint.load_step = -1, None
     with run.peers.together(f"write to {folder}", patient=True):
         if run.peers.rank == 0:
