@@ -49,7 +49,8 @@ class Course:
         for from_step, stage in corpus.by_stage().items():
             position, last = self.timeline.position(from_step), self.legs[-1] if self.legs else None
             if last and last.from_step not in replaced:
-                if (last.samples.fingerprint, last.samples.seq_len) == (stage.train.fingerprint, stage.train.seq_len):
+                is_same = last.samples.fingerprint == stage.train.fingerprint and from_step not in replaced
+                if is_same and last.samples.seq_len == stage.train.seq_len:
                     continue
                 for name, turns in zip(_names(last.samples), last.samples.turns(position - last.position), strict=True):
                     cursors[name] = cursors[name]._replace(turns=cursors[name].turns + turns)

@@ -1,5 +1,6 @@
 """Whole examples into sequences. It takes only the offsets at which documents open and targets switch, not tokens."""
 
+import hashlib
 import io
 import json
 import zipfile
@@ -17,7 +18,9 @@ import numpy as np
 from torchtrain.datasets.cache import claim, key_of
 from torchtrain.files import replace_bytes
 
-VERSION = 1  # of the way of packing. Another gives other sequences, so a run that was saved with this one is refused.
+# Of the way of packing, for the cache's keys. Another way gives other sequences, and runs that were saved with this one
+# would be refused.
+VERSION = 1
 
 
 class Rules(NamedTuple):
@@ -76,6 +79,11 @@ class Packing:
     def ranges(self, index: int) -> list[tuple[int, int]]:
         row = slice(self.bounds[index], self.bounds[index + 1])
         return list(zip(self.starts[row].tolist(), (self.starts[row] + self.lengths[row]).tolist(), strict=True))
+
+    @cached_property
+    def digest(self) -> str:
+        arrays = (self.starts, self.lengths, self.bounds)
+        return hashlib.sha256(b"".join(array.astype("<i8").tobytes() for array in arrays)).hexdigest()
 
     @cached_property
     def padding(self) -> float:

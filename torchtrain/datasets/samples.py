@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from torchtrain.datasets.cache import key_of
-from torchtrain.datasets.packing import VERSION, Layout, Packing
+from torchtrain.datasets.packing import Layout, Packing
 from torchtrain.datasets.tokenizer.base import Tokenizer
 from torchtrain.datasets.tokens.shards import Shard, Window
 
@@ -47,7 +47,7 @@ class Stream:
     def contents(self) -> tuple[object, ...]:
         """What decides its sequences of a given length."""
         tokens = [shard.digest for shard in self.shards], self.begin, self.end
-        return tokens if self.packing is None else (*tokens, self.packing.rules, VERSION)
+        return tokens if self.packing is None else (*tokens, self.packing.digest)
 
     @cached_property
     def identity(self) -> str:

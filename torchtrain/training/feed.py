@@ -2,8 +2,10 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from uuid import uuid4
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -89,27 +91,28 @@ class Feed:
         row, loss_sum, count = {}, 0.0, 0
         sources = [(samples, i) for i in range(len(samples.streams))] + [(each, 0) for each in corpus.also_held_out]
         for each, i in sources:
-            if (figures := measure(batches(each, source=i))) is None:
+            figures = measure(batches(each, source=i))
+            if figures and figures["val_tokens"] and each is samples:
+                loss_sum += figures["val_loss"] * figures["val_tokens"]
+                count += int(figures["val_tokens"])
+            elif figures and not figures["val_tokens"]:  # validation.steps has passed this small source by
+                figures = measure(islice(batches(each, source=i, steps=None), self._config.validation.steps))
+            if figures is None:
                 return None
-            if figures["val_tokens"]:  # validation.steps may pass a small source by
-                key = f"val_loss/{each.streams[i].name}"
-                row[f"{key} ({len(row) + 1})" if key in row else key] = figures["val_loss"]
-                if each is samples:
-                    loss_sum += figures["val_loss"] * figures["val_tokens"]
-                    count += int(figures["val_tokens"])
+            key = f"val_loss/{each.streams[i].name}"
+            row[f"{key} ({len(row) + 1})" if key in row else key] = figures["val_loss"]
         loss = loss_sum / count if count else math.nan
-        return {
-            "val_loss": loss,
-            "val_perplexity": math.inf if loss > 700 else math.exp(loss),
-            "val_tokens": count,
-        } | row
+        perplexity = math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)
+        return {"val_loss": loss, "val_perplexity": perplexity, "val_tokens": count} | row
 
     def _validation_batches(self, step: int, mesh: DeviceMesh) -> Callable[..., Batches]:
+        """Batches have the first stage's size, so that validation.steps means the same sequences in all stages."""
         rank, size = data_rank_and_size(mesh, self._context_degree)
+        in_training = math.ceil(self._timeline.stage(step).global_batch_size / size)
         return partial(
             validation_batches,
-            global_batch_size=self._timeline.stage(step).global_batch_size,
-            micro_batch_size=self._config.training.micro_batch_size,
+            global_batch_size=self._timeline.stages[0].global_batch_size,
+            micro_batch_size=min(self._config.training.micro_batch_size or in_training, in_training),
             steps=self._config.validation.steps,
             rank=rank,
             size=size,
