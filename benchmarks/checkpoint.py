@@ -9,8 +9,7 @@ import time
 from statistics import median
 
 from torchtrain import load_config
-from torchtrain.checkpoint.find import verified
-from torchtrain.checkpoint.tensors import model_state, read_tensors
+from torchtrain.checkpoint.tensors import SavedTensors, model_state
 from torchtrain.training.startup import start_run
 
 ROUNDS = 5
@@ -30,8 +29,7 @@ with start_run(load_config([*DEFAULTS, *sys.argv[1:]])) as run:
             seconds[name].append(time.perf_counter() - started)
             run.saver.wait()
         started, path = time.perf_counter(), run.saver.store.path(run.manifest.progress.step)
-        verified(path, run.peers)
-        read_tensors(state, path, run.peers)
+        SavedTensors(path, run.peers).read(state)
         seconds["verify and load"].append(time.perf_counter() - started)
     run.peers.any(False)
     if run.peers.rank == 0:

@@ -150,6 +150,8 @@ def test_load_step_goes_back_and_deletes_nothing(unbroken, tmp_path):
     assert stopped(back, 2).step == 7
     train(small(tmp_path / "run", checkpoint__load_step=3, **keys))
     assert curve(tmp_path / "run") == curve(unbroken)
+    _, log = logged(train, small(tmp_path / "run", checkpoint__load_step=3, **keys))
+    assert "already finished, at step 10" in log and saved_steps(back) == [3, 6, 9, 10]
 
 
 def test_a_changed_rate_and_batch_are_logged_and_honoured(tmp_path):

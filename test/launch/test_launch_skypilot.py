@@ -12,6 +12,7 @@ from support.bucket import mount_command
 from support.hosts import ADDRESSES, two_hosts
 from support.launchers import TOOLS, assert_curve_of_one_process, endless, need, until
 from support.runs import ROOT, Job, as_file, curve
+from torch.distributed.elastic.utils import macros
 
 from torchtrain import load_config
 
@@ -20,7 +21,8 @@ import json, sys, sky
 def facts(task):
     mounts = {path: [storage.name, storage.mode.value] for path, storage in task.storage_mounts.items()}
     (recovery,) = (resources.job_recovery for resources in task.resources)
-    return {"run": task.run, "setup": task.setup, "envs": task.envs, "mounts": mounts, "recovery": recovery}
+    return {"run": task.run, "setup": task.setup, "envs": task.envs, "mounts": mounts, "recovery": recovery,
+            "disk": [resources.disk_size for resources in task.resources]}
 print(json.dumps([facts(sky.Task.from_yaml(path)) for path in sys.argv[1:]]))
 """
 NAMES = ["train.yaml", "train-rdzv.yaml"]
@@ -67,6 +69,7 @@ def test_skypilot_reads_both_files_and_they_differ_only_in_their_run(tasks):
     assert static == c10d
     assert static["mounts"] == {"~/bucket": ["torchtrain-checkpoints", "MOUNT"]}
     assert static["recovery"]["max_restarts_on_errors"] > 0
+    assert static["disk"][0] >= 1000  # C4 is 300 GB, and its tokens as much again
     assert (ROOT / static["envs"]["CONFIG_FILE"]).is_file()
 
 
@@ -144,3 +147,17 @@ def test_a_cancelled_job_copies_its_last_rows_and_does_not_pass_for_finished(tas
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
         assert job.wait() == 1 and (tmp_path / "bucket/mine/outputs/last").exists(), job.output
+
+
+@pytest.mark.parametrize(("check", "program"), [("0", ["train.py"]), ("1", ["-m", "torchtrain", "check"])])
+def test_the_ranks_get_a_dollar_sign_as_it_was_typed(tasks, tmp_path, check, program):
+    (torchrun := tmp_path / "torchtrain-env/bin/torchrun").parent.mkdir(parents=True)
+    torchrun.write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    torchrun.chmod(0o755)
+    variables = {"HOME": str(tmp_path), "RUN_NAME": "a$$b", "SKYPILOT_NUM_NODES": "1", "NGPU": "1", "CHECK": check}
+    variables |= {"FLAGS": "--job.description ${local_rank}", "COPY_SECONDS": "1"}
+    with Job(["bash", ROOT / "skypilot/run.sh"], tmp_path / "log", **tasks["train.yaml"]["envs"] | variables) as job:
+        assert job.wait() == 0, job.output
+    arguments = macros.substitute(job.output.splitlines()[6:], "7")  # as torchrun does
+    assert arguments[: len(program)] == program and arguments[-1] == "${local_rank}"
+    assert f"{tmp_path}/bucket/a$$b" in arguments

@@ -149,6 +149,30 @@ def test_a_crash_on_one_node_ends_the_job_and_is_in_the_log(cluster, tmp_path):
     assert not cluster.hosts[0].ranks()
 
 
+@pytest.mark.slow
+def test_a_crash_is_requeued_only_after_progress(cluster, tmp_path):
+    saves_once = "os.makedirs(os.environ['SAVES'] + '/step-5', exist_ok=True)\nraise SystemExit(1)"
+    variables = {"TORCHTRAIN_ROOT": checkout(tmp_path, saves_once), "SAVES": str(tmp_path / "run/checkpoint")}
+    job = cluster.submit(tmp_path / "log", as_file(endless(tmp_path / "run")), options=["--nodes=1"], **variables)
+    job.wait_for(lambda: "Not requeued: it failed before it saved" in job.output)
+    assert (job.final_state(), job.field("Restarts"), job.field("MinMemoryNode")) == ("FAILED", "1", "0")
+
+
+@pytest.mark.slow
+def test_a_job_with_a_replica_on_each_node_loses_one_and_goes_on(tmp_path):
+    config = endless(tmp_path / "run", checkpoint__interval=5, parallelism__data_parallel_replicate_degree=2)
+    with slurm_cluster() as own:
+        job = own.submit(tmp_path / "log", as_file(config), options=["--nodes=1-2"])
+        until(lambda: re.search(r"dp 2 x tp 1 in 2 replicas.* saved ", job.output, re.DOTALL), lambda: job.output)
+        own.hosts[1].power_off()
+        own("scontrol", "update", "nodename=n2", "state=down", "reason=dead")  # as Slurm does after SlurmdTimeout
+        until(lambda: re.search(r"dp 1 x tp 1.* resumed from .* saved ", job.output, re.DOTALL), lambda: job.output)
+        own("scancel", job.number)
+        job.wait_for(lambda: job.field("JobState") == "CANCELLED")
+    assert "does not divide dp, which is 1, so this run uses 1" in job.output
+    assert_curve_of_one_process(config.dump_folder, tmp_path / "alone")
+
+
 def test_a_mistake_in_the_config_is_told_once(cluster, tmp_path):
     job = cluster.submit(tmp_path / "log", "--training.stepz", "3")
     assert (job.final_state(), job.field("ExitCode")) == ("FAILED", "2:0")

@@ -29,9 +29,10 @@ def checkout_with_spaces(folder, extra_line=""):
 def test_the_script_honours_its_variables_and_flags_from_anywhere_with_spaces(tmp_path):
     script = checkout_with_spaces(tmp_path, "import os; assert os.environ['USE_LIBUV'] == '1'")
     config = as_file(small(tmp_path / "a run"))
+    note = "two words, $$ and ${local_rank}"  # which torchrun would rewrite
     variables = {"NGPU": "3", "LOG_RANK": "0,2", "CONFIG_FILE": config.name}
-    status, output = run([script, "--training.steps", "2", "--job.description", "two words"], tmp_path, **variables)
-    assert status == 0 and "dp 3 x tp 1" in output and "two words" in output, output
+    status, output = run([script, "--training.steps", "2", "--job.description", note], tmp_path, **variables)
+    assert status == 0 and "dp 3 x tp 1" in output and note in output, output
     assert {line[:8] for line in output.splitlines()} == {"[rank0] ", "[rank2] "}
     assert len(rows(tmp_path / "a run")) == 2
 
@@ -105,6 +106,7 @@ def test_a_dead_or_frozen_rank_ends_the_job_with_a_message(tmp_path, number, exp
         job.wait_for("loss")
         job.ranks()[1].send_signal(number)
         assert job.wait(timeout=120) != 0 and expected in job.output, job.output
+        assert ("ran out of memory" in job.output) == (number == signal.SIGKILL), job.output
         assert not job.survivors()
 
 

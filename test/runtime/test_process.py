@@ -88,3 +88,48 @@ def test_a_lone_rank_gets_mallocs_setting_and_signals_from_a_launcher_without_to
         assert process.stdout.readline() == b"glibc.malloc.tcache_count=0\n"
         process.send_signal(signal.SIGUSR1)
         assert process.wait(30) == 7
+
+
+def shell(line):
+    """In the line, `run CODE` starts a Python that runs the code in `program()`, with the log set up."""
+    wrapper = (
+        "import logging, sys\nfrom torchtrain.runtime import logs, program\n"
+        "with program.program():\n logs.set_up_logging(); log = logging.getLogger('torchtrain').info; exec(sys.argv[1])"
+    )
+    variables = os.environ | {"PYTHON": sys.executable, "WRAPPER": wrapper}
+    command = ["bash", "-c", f'set -o pipefail; run() {{ "$PYTHON" -c "$WRAPPER" "$1"; }}; {line}']
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)
+    return done.returncode, done.stdout, done.stderr
+
+
+def test_a_run_outlives_the_reader_of_its_log():
+    code = "[log('step') for _ in range(20000)]; print('finished', file=sys.stderr)"
+    assert shell(f'run "{code}" | head -1 | cut -d" " -f2') == (0, "step\n", "finished\n")
+
+
+def test_a_command_whose_reader_has_had_enough_ends_quietly():
+    assert shell("run '[print(n) for n in range(10**7)]' | head -1") == (128 + signal.SIGPIPE, "0\n", "")
+
+
+def test_a_closed_output_is_no_error_and_no_file_takes_its_place(tmp_path):
+    code = f"import os; file = open('{tmp_path}/file', 'w'); log('a'); print(logs.use_colour()); os.write(1, b'c')"
+    assert shell(f'run "{code}" >&-') == (0, "", "") and (tmp_path / "file").read_text() == ""
+
+
+def test_the_log_spells_out_a_terminals_escape_codes():
+    assert shell("run 'log(chr(27) + \"[2J\")'")[1].endswith(" \\x1b[2J\n")
+
+
+def test_ctrl_c_that_a_library_turns_into_another_error_is_still_an_interruption(capsys):
+    with pytest.raises(SystemExit, match="130"), program():
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt as error:
+            raise ImportError("the C extension failed") from error
+    assert capsys.readouterr().err == "interrupted\n"
+
+
+def test_ctrl_c_while_the_ranks_start_is_one_word():
+    rank = "import os, signal, time; os.kill(os.getppid(), signal.SIGINT); time.sleep(60)"
+    code = f"from torchtrain.launch.local import launch_alone; sys.exit(launch_alone(['-c', {rank!r}]))"
+    assert shell(f'run "{code}"') == (128 + signal.SIGINT, "", "interrupted\n")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from torchtrain.checkpoint.changes import honoured_changes
-from torchtrain.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest, verify_files, verify_unloaded
+from torchtrain.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest, verify_unloaded
 from torchtrain.checkpoint.store import Store
 from torchtrain.config import JobConfig
 from torchtrain.errors import TorchtrainError, UserError
@@ -57,16 +57,6 @@ def with_newest_valid(store: Store, config: JobConfig, peers: Peers, start: Call
     )
 
 
-def find_checkpoint(store: Store, config: JobConfig, peers: Peers) -> Found | None:
-    def verify(found: Found | None) -> Found | None:
-        with peers.together("read the checkpoint", patient=True):
-            if found:
-                verify_files(found.path, found.manifest, peers.rank, peers.size)
-        return found
-
-    return with_newest_valid(store, config, peers, verify)
-
-
 def verified(checkpoint: Path, peers: Peers) -> Manifest:
     """The manifest of a checkpoint that is as written, but for its tensors, which `SavedTensors` verifies."""
     with peers.together(f"read {checkpoint}", patient=True):
@@ -75,9 +65,8 @@ def verified(checkpoint: Path, peers: Peers) -> Manifest:
     return manifest
 
 
-def clear_the_way(store: Store, found: Found | None, keep: int = 0) -> None:
-    """Delete what a killed job left, and set aside what is later than the checkpoint that was loaded."""
-    store.sweep()
+def clear_the_way(store: Store, found: Found | None) -> None:
+    """Set aside what is later than the checkpoint that was loaded."""
     for step, reason in sorted(found.in_the_way.items()) if found else []:
         logger.warning(f"moved {store.path(step)} to {store.set_aside(step, reason)}")
 
