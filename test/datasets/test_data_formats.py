@@ -20,6 +20,7 @@ from support.data import PROSE, corpus_of, json_lines, new_folder, samples_of, t
 
 from torchtrain import UserError
 from torchtrain.datasets import segments
+from torchtrain.datasets.readers import faults
 from torchtrain.datasets.readers import json as json_reader
 from torchtrain.datasets.readers import text as text_reader
 from torchtrain.datasets.readers.compression import decompressed
@@ -176,6 +177,51 @@ def test_a_fence_ends_only_a_table_that_a_fence_opened(tmp_path, caplog):
 def test_a_quote_in_unquoted_tsv_is_text(tmp_path):
     path = write(tmp_path / "a.tsv", 'text\tid\n"Hello" she said\t1\n"Unclosed\t2\nsix "inches\t3\n')
     assert texts_of(path) == ['"Hello" she said', '"Unclosed', 'six "inches']
+
+
+@pytest.mark.parametrize(
+    "texts", [['"It began', "well", 'and ended."'], ['"Open', "to the end"], ['7 5"', '"a', 'b"', 'c"d']]
+)
+def test_stray_quotes_in_tsv_join_no_rows(tmp_path, texts):
+    content = "id\ttext\n" + "".join(f"{i}\t{text}\n" for i, text in enumerate(texts))
+    assert texts_of(write(tmp_path / "a.tsv", content)) == texts
+
+
+def test_a_key_says_whether_cells_are_quoted(tmp_path, caplog):
+    path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"a\n2\tb"\n3\t"c"\n')
+    assert texts_of(path, quoted_cells=True) == ["a\n2\tb", "c"]
+    assert texts_of(path, quoted_cells=False) == ['"a', 'b"', '"c"']
+    assert texts_of(write(tmp_path / "code.tsv", table([ROWS[0], [1, "if a:\n\tb"]], delimiter="\t"))) == ["if a:\n\tb"]
+    assert not caplog.text
+    assert texts_of(path) == ['"a', 'b"', "c"]
+    assert "in 2 records, a quote is taken as text" in caplog.text
+
+
+def test_skipping_rows_with_open_quotes_parses_each_line_a_few_times(tmp_path, monkeypatch, caplog):
+    parsed, reader = [], csv.reader
+    monkeypatch.setattr(csv, "reader", lambda lines, **how: reader((parsed.append(1) or x for x in lines), **how))
+    path = write(tmp_path / "a.csv", "id,text\n" + '7 5","b\n' * 1000 + "1,good\n")
+    assert texts_of(path, skip_bad_records=True) == ["good"]
+    assert "skipped 1,000 bad records" in caplog.text
+    assert len(parsed) < 10_000
+
+
+@pytest.mark.parametrize(
+    ("name", "around"), [("a.jsonl", "{}\n" + '{{"text": "b"}}'), ("a.json", '[\n{},\n{{"text": "b"}}]')]
+)
+def test_a_record_of_countless_values_is_refused_before_it_fills_the_memory(tmp_path, monkeypatch, name, around):
+    monkeypatch.setattr(faults, "MAX_RECORD_VALUES", 1000)
+    monkeypatch.setattr(json_reader, "_BLOCK_CHARS", 100)
+    objects = []
+    monkeypatch.setattr(
+        json_reader, "_decode", json.JSONDecoder(object_hook=lambda x: objects.append(1) or x).raw_decode
+    )
+    path = write(tmp_path / name, around.format(json.dumps({"text": "a", "more": [{}] * 100_000})))
+    assert "a record has more than 1,000 values" in message(path)
+    assert len(objects) < 5000
+    assert texts_of(path, skip_bad_records=True) == ["b"]
+    text = '\\"{[,' * 1000  # in a string, these are no values
+    assert texts_of(write(tmp_path / f"code-{name}", around.format(json.dumps({"text": text})))) == [text, "b"]
 
 
 def test_a_cell_may_be_very_long(tmp_path):

@@ -227,7 +227,7 @@ def test_what_a_template_leaves_out_is_counted(tmp_path, caplog, style, record, 
     path = write(tmp_path / "a.jsonl", json_lines([record, EXCHANGE, record]))
     for _ in ("building", "from the cache"):
         caplog.clear()
-        samples_of(path, style_folder(style))
+        samples_of(path, style_folder(style), seq_len=1024)
         assert f"in 2 records, the chat template {warning}" in caplog.text.lower() if warning else not caplog.text
 
 

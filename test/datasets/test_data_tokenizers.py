@@ -1,9 +1,11 @@
 """Tokenizers give their own libraries' tokens, and a trained one gives back any text."""
 
+import io
 import json
 import shutil
 
 import pytest
+import sentencepiece
 import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -22,7 +24,9 @@ from support.data import (
 )
 
 from torchtrain import UserError
+from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import load_tokenizer
+from torchtrain.datasets.tokenizer.loader import extend_tokenizer, open_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +133,111 @@ def test_settings_that_transformers_would_read_otherwise_are_logged(tmp_path, ca
     assert not caplog.text
     load_tokenizer(shutil.copy(sentencepiece_file(), folder / "tokenizer.model"))
     assert "tokenizer.model has no special token <|im_end|>" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("tokenizer.model", "AA== 0\nAQ== 1\nAg== 2\n", "a tiktoken file"),
+        ("qwen.tiktoken", "IQ== 0\r\nIg== 1\r\n", "a tiktoken file"),
+        ("tekken.json", '{"config": {}, "vocab": [{"rank": 0, "token_bytes": "AA=="}]}', "a Mistral Tekken file"),
+    ],
+)
+def test_a_tokenizer_in_another_format_is_named_with_the_way_on(tmp_path, name, content, kind):
+    for path in (write(tmp_path / name, content), tmp_path):
+        with pytest.raises(UserError, match=f"{name} is {kind}, which torchtrain does not read.*tokenizer.json"):
+            load_tokenizer(path)
+
+
+def test_sizes_beyond_the_limits_are_refused(tmp_path):
+    with (tmp_path / "weights.model").open("wb") as file:
+        file.truncate(2**28 + 1)
+    with pytest.raises(UserError, match="larger than the limit of 256 MiB"):
+        load_tokenizer(tmp_path / "weights.model")
+    content = json.loads(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).to_str())
+    content["model"]["vocab"]["b"] = 10**9
+    with pytest.raises(UserError, match="1,000,000,001 token ids, and the limit is 4,194,304"):
+        load_tokenizer(write(tmp_path / "sparse.json", json.dumps(content)))
+    with pytest.raises(UserError, match="may have 4,194,304 tokens, not 1,000,000,000"):
+        corpus_of(write(tmp_path / "a.txt", PROSE), tokenizer=None, vocab_size=10**9)
+
+
+@pytest.mark.parametrize("damage", ["a changed token", "cut", "cut, with no checksum"])
+def test_a_damaged_cached_tokenizer_is_trained_again(tmp_path, caplog, damage):
+    options = {"tokenizer": None, "vocab_size": 300, "cache_folder": str(tmp_path / "cache")}
+    first = corpus_of(path := write(tmp_path / "a.txt", PROSE[:3000]), **options).train.fingerprint
+    (model,) = tmp_path.glob("cache/*/tokenizers/*.model")
+    content = model.read_bytes()
+    model.write_bytes(content.replace(b"<unk>", b"<unj>") if damage == "a changed token" else content[:999])
+    if "no checksum" in damage:
+        model.with_suffix(".sha256").unlink()
+    assert corpus_of(path, **options).train.fingerprint == first
+    assert model.read_bytes() == content
+    assert "is damaged, so it is trained again" in caplog.text
+
+
+def test_unknown_tokens_are_counted_even_where_a_response_is_nothing_else(tmp_path, caplog):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["pick a number"]),
+        model_writer=model,
+        model_type="char",
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    tokenizer = write(tmp_path / "small.model", model.getvalue())
+    samples_of(write(tmp_path / "a.txt", "a number"), tokenizer)
+    assert not caplog.text
+    path = write(tmp_path / "a.jsonl", json.dumps({"instruction": "pick a number", "output": "七"}))
+    for _ in ("building", "from the cache"):
+        caplog.clear()
+        assert target_ids(samples_of(path, tokenizer)) == [0, 2]
+        assert "100.0% of the targets" in caplog.text
+
+
+NEW = ["<turn>", "<end>", "two words"]
+WITH_NEW = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
+
+
+@pytest.mark.parametrize("make", [sentencepiece_file, lambda: hugging_face_folder("bytes", CHATML)])
+def test_added_tokens_and_a_template_are_used_and_saved(tmp_path, make):
+    base = load_tokenizer(make())
+    template = write(tmp_path / "chat.jinja", WITH_NEW.encode("utf-8-sig"))
+    section = TokenizerSection(path=str(make()), add_tokens=[*NEW, "</s>", "<end>"], chat_template=str(template))
+    tokenizer = open_tokenizer(section)
+    turn, end, words = range(base.vocab_size, base.vocab_size + 3)
+    assert (tokenizer.vocab_size, tokenizer.end_of_turn_ids) == (base.vocab_size + 3, [end])
+    assert tokenizer.encode(PROSE[:999]) == base.encode(PROSE[:999])
+    assert tokenizer.encode_prompt("two words") == [turn, *base.encode("user\n"), words, end]
+
+    tokenizer.save(tmp_path / "saved")
+    for again in (load_tokenizer(tmp_path / "saved"), extend_tokenizer(load_tokenizer(tmp_path / "saved"), section)):
+        assert (again.fingerprint, again.encode_prompt("a")) == (tokenizer.fingerprint, tokenizer.encode_prompt("a"))
+    assert tokenizer.fingerprint != base.fingerprint == extend_tokenizer(base, TokenizerSection()).fingerprint
+
+
+def test_added_tokens_have_the_ids_that_transformers_gives_them(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    theirs = PreTrainedTokenizerFast.from_pretrained(hugging_face_folder())
+    theirs.add_tokens([*NEW, "self"])
+    ours = open_tokenizer(TokenizerSection(path=str(hugging_face_folder()), add_tokens=[*NEW, "self"]))
+    ours.save(tmp_path)
+    text = "a<turn> two words<end>itself"
+    assert ours.encode(text) == theirs.encode(text) == PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(text)
+    assert ours.vocab_size == len(theirs)
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (None, "No such file"),
+        ("{{ messages", "template is broken, line 1"),
+        (json.dumps({"chat_template": CHATML}), "is not a chat template"),
+        (b"{{ '\xe9' }}", "cannot read the chat template"),
+    ],
+)
+def test_a_bad_template_file_is_explained(tmp_path, content, problem):
+    path = tmp_path / "chat.jinja" if content is None else write(tmp_path / "chat.jinja", content)
+    with pytest.raises(UserError, match=f"{problem}.*tokenizer.chat_template"):
+        open_tokenizer(TokenizerSection(path=str(sentencepiece_file()), chat_template=str(path)))

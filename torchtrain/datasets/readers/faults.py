@@ -77,8 +77,8 @@ class Tally:
         shares = [self.sampled.get(f"unknown {of}", 0) / self.sampled.get(of, 1) for of in ("targets", "tokens")]
         if max(shares) >= _UNKNOWN_SHARE:
             remarks.append(
-                "a sample, {:.1%} of the targets and {:.1%} of all tokens are the unknown token, so that text is lost. "
-                "Set tokenizer.path to a tokenizer that can spell it".format(*shares)
+                "a sample, {:.1%} of the targets and {:.1%} of all tokens are the unknown token. "
+                "Set tokenizer.path to a tokenizer that covers this text".format(*shares)
             )
         for remark in remarks:
             said.append(f"{'In' if any(said) else 'in'} {remark}")

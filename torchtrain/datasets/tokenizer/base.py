@@ -67,6 +67,11 @@ class Tokenizer(ABC):
             result.append(ids)
         return result
 
+    def loses_start(self, text: str) -> bool:
+        """Whether `text`, as a segment that continues, loses its first character to an unknown token before it."""
+        may_fuse = self._anchor[-1:] == [self.unknown_id] and bool(text[:1].strip())
+        return may_fuse and self.encode_segments([Segment(text[0], continues=True)]) == [[]]
+
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer(folder)` reads."""
         Path(folder).mkdir(parents=True, exist_ok=True)

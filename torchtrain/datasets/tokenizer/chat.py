@@ -118,7 +118,10 @@ class ChatFormat:
     ) -> tuple[str, list[Response]]:
         given = [name for name in ("tools", "documents") if variables.get(name)]
         if not (format := ("tools" in given and self._tool_format) or self._format):
-            notes += (f"{name} is left out, as the tokenizer has no chat template to show it" for name in variables)
+            notes += (
+                f"the field {name} is left out, as it needs a chat template. Set tokenizer.chat_template"
+                for name in variables
+            )
             return self._plain(turns, prompt)
         rendered = format.render(turns, variables, prompt=prompt)
         if prompt:
@@ -169,6 +172,8 @@ class ChatFormat:
                 yield from self._encode_whole(run, turns)
             else:
                 for content, is_target, goes_on, _ in run:
+                    if goes_on and is_target and self._tokenizer.loses_start(str(content)):
+                        yield Segment(self._tokenizer.unknown_id or 0)
                     for i, piece in enumerate(cut_text(str(content))):
                         yield Segment(piece, is_target, goes_on or i > 0)
             if token is not None:
