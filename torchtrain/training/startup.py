@@ -26,6 +26,7 @@ from torchtrain.files import replace_text
 from torchtrain.metrics.hardware import peak_flops
 from torchtrain.metrics.meter import Meter
 from torchtrain.metrics.outputs import Outputs
+from torchtrain.models.attention import kernel_names
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims
 from torchtrain.pretrained.starting_weights import refuse_for_own_model
@@ -187,7 +188,8 @@ def _log_start(run: Run) -> None:
         logger.info(config.job.description)
     for note in config.notes:
         logger.warning(note)
-    precision = str(compute_dtype(training.precision, run.device.type)).removeprefix("torch.")
+    dtype = compute_dtype(training.precision, run.device.type)
+    precision = str(dtype).removeprefix("torch.")
     replicas = config.parallelism.data_parallel_replicate_degree
     hybrid = f" in {replicas} replicas" if replicas > 1 else ""
     if (context := config.parallelism.context_parallel_degree) > 1:
@@ -197,6 +199,9 @@ def _log_start(run: Run) -> None:
     total = sum(p.numel() for p in run.model.parameters())
     trained = sum(p.numel() for p in run.optimizer.parameters.values())
     logger.info(f"model: {name}, {total:,} parameters" + f", of which {trained:,} train" * (trained < total))
+    if not run.origin.own_model:
+        kernels = kernel_names(run.manifest.shape, run.device, dtype, documents=run.corpus.train.mask_documents)
+        logger.info(f"attention: {', '.join(kernels)}")
     if found := run.origin.found:
         logger.info(f"{'branched' if run.origin.is_branch else 'resumed'} from {found.path}")
         for change in honoured_changes(found.manifest.config, config):
