@@ -121,7 +121,7 @@ def refuse_other_data(
             problems = [*changed, problems[-1]]
         if was != REPLACED and (changed or not taken_over):
             current = [each for first, each in datasets.items() if each and first <= step][-1]
-            way = _add_a_stage(step, f"dataset = {_toml(current)}", back=bool(changed))
+            way = _add_a_stage(step, f"dataset = {_toml(dataset if changed else current)}", back=bool(changed))
             is_of_names = not changed or changed[0].startswith(name)
             raise _refusal(checkpoint, problems, [way] if is_of_names else [], branch)
         replaced.append(from_step)

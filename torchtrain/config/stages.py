@@ -112,7 +112,7 @@ class Timeline:
     def _span(self, step: int) -> _Span:
         if step < (known := self._spans[0].from_step):
             raise UserError(
-                f"the batch size changed before step {known} under version 0.1, which did not record where. "
+                "this run's batch size has changed, and version 0.1 did not record the sizes of its steps. "
                 f"Only the batches from step {known} on are known."
             )
         return _governing(self._spans, step)
