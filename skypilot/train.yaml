@@ -9,7 +9,7 @@ workdir: .
 
 resources:
   accelerators: L4:1
-  # GB for each node's own copy of the data and its tokens. SkyPilot's default of 256 is less than C4's 300 alone.
+  # GB for each node's own copy of the data and its tokens. SkyPilot's default of 256 is too little for a large corpus.
   disk_size: 1024
   # Pass --network-tier best with H100s and the like, for EFA, GPUDirect or InfiniBand. Few clouds offer it.
   network_tier: standard

@@ -113,7 +113,7 @@ def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_resumes(
     assert curve(copy) == curve(finished)
 
 
-def test_with_no_sound_checkpoint_left_it_is_an_error_every_time(ranks, finished, copy):
+def test_with_no_valid_checkpoint_left_it_is_an_error_every_time(ranks, finished, copy):
     for step in (5, 10):
         flip(copy / f"checkpoint/step-{step}/__1_0.distcp")
     for _ in range(2):

@@ -184,14 +184,6 @@ class SavedTensors:
         return self.peers.together(f"read {self.folder}", patient=True) if self.peers else nullcontext()
 
 
-def read_tensors(state: State, folder: Path, peers: Peers | None, *, strict: bool = True) -> None:
-    SavedTensors(folder, peers).read(state, strict=strict)
-
-
-def saved_names(folder: Path) -> list[str]:
-    return SavedTensors(folder, None).names
-
-
 def listed(verb: str, names: set[str]) -> list[str]:
     """Such as ["lacks a, b, c and 2 more"], or an empty list."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""

@@ -11,7 +11,7 @@ from torchtrain.config.schema import Precision
 from torchtrain.errors import UserError
 from torchtrain.runtime.environment import Ranks, has_gpu_files
 
-_MEND = 'Install a torch that is built for the CUDA version that nvidia-smi shows, or set job.device = "cpu".'
+_FIX = 'Install a torch that is built for the CUDA version that nvidia-smi shows, or set job.device = "cpu".'
 
 
 def device_type(requested: str, local_size: int) -> str:
@@ -23,7 +23,7 @@ def device_type(requested: str, local_size: int) -> str:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if requested == "auto" and (hidden or not has_gpu_files()):
             return "cpu"
-        raise UserError(f'job.device = "{requested}", but torch {torch.__version__} finds no GPU to use. {_MEND}')
+        raise UserError(f'job.device = "{requested}", but torch {torch.__version__} finds no GPU to use. {_FIX}')
     if n_gpus < local_size:
         raise UserError(
             f"{local_size} ranks on this machine need a GPU each, but it has {n_gpus}. "
@@ -47,7 +47,7 @@ def set_up_device(requested: str, ranks: Ranks) -> torch.device:
         torch.cuda.set_device(ranks.local_rank)
     except RuntimeError as error:  # torch counts GPUs without starting CUDA, so also those whose driver is too old
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"torch {torch.__version__} cannot start GPU {ranks.local_rank} ({reason}). {_MEND}") from None
+        raise UserError(f"torch {torch.__version__} cannot start GPU {ranks.local_rank} ({reason}). {_FIX}") from None
     return torch.device("cuda", ranks.local_rank)
 
 
