@@ -11,8 +11,11 @@ import sys
 import termios
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.data import (
     PROSE,
@@ -24,11 +27,16 @@ from support.data import (
     tokens_of,
     write,
 )
+from support.file_operations import file_operations
 
 from torchtrain import UserError
+from torchtrain.config.data import DataSection, ValidationSection
+from torchtrain.config.reading import TokenizerSection
+from torchtrain.datasets import prepare_corpus
 from torchtrain.datasets import progress_bar as progress
-from torchtrain.datasets.cache import claim
+from torchtrain.datasets.cache import claim, open_cache
 from torchtrain.datasets.files import parts
+from torchtrain.datasets.files.sources import find_sources
 from torchtrain.datasets.tokens import tokenise as build
 
 TEXTS = [PROSE[i : i + 500] for i in range(0, 60_000, 500)]
@@ -214,3 +222,73 @@ def test_the_default_folder_follows_xdg_and_no_torch_is_imported(tmp_path):
         [sys.executable, "-c", program, write(tmp_path / "a.txt", "a")], env=os.environ | changed, check=True
     )
     assert shards(tmp_path / "torchtrain")
+
+
+def test_another_nodes_partial_file_is_left_alone_and_a_killed_ones_is_deleted(tmp_path, cache, monkeypatch):
+    """Locks that bind one node alone, as Lustre's localflock: two processes make the same shard."""
+    path, replace, stale = write(tmp_path / "a.jsonl", RECORDS), Path.replace, []
+    monkeypatch.setattr(build, "claim", lambda *_, **__: nullcontext(True))
+
+    def overtaken(partial, target):
+        if target.suffix == ".shard" and not stale:
+            stale.append(write(target.with_name("3.shard.killed.partial"), "x"))
+            os.utime(stale[0], (0, time.time() - 7200))
+            assert tokens_of(corpus_of(path).train) == expected_tokens()  # the other node
+        return replace(partial, target)
+
+    monkeypatch.setattr(Path, "replace", overtaken)
+    assert tokens_of(corpus_of(path).train) == expected_tokens()
+    assert not stale[0].exists()
+
+
+@pytest.mark.parametrize("added", ["0.jsonl", "2b.jsonl", "9.jsonl"])
+def test_after_a_file_is_added_only_that_file_is_tokenised(tmp_path, cache, monkeypatch, caplog, added):
+    monkeypatch.setattr(parts, "PART_BYTES", 25_000)
+    for i in range(1, 6):
+        records = [{"prompt": text[:200], "completion": text[200:]} for text in TEXTS[i * 17 : (i + 1) * 17]]
+        write(tmp_path / "data" / f"{i}.jsonl", json_lines([*records, {"prompt": "a", "completion": ""}]))
+    corpus_of(tmp_path / "data")
+    write(tmp_path / "data" / added, json_lines({"text": text} for text in TEXTS[:17]))
+    read, segments_of = [], build.segments_of
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "segments_of", lambda files, *rest: read.extend(files) or segments_of(files, *rest))
+        caplog.clear()
+        samples = corpus_of(tmp_path / "data").train
+    assert [Path(file.path).name for file in read] == [added]
+    assert "5 records with no response" in caplog.text
+    assert samples.fingerprint == corpus_of(tmp_path / "data", cache_folder=str(tmp_path / "cold")).train.fingerprint
+
+
+@pytest.mark.parametrize("kind", ["txt", "npy"])
+def test_a_ranks_file_operations_at_a_start_do_not_grow_with_the_files(tmp_path, cache, monkeypatch, kind):
+    monkeypatch.setattr(parts, "_CLOCK_TICK_NS", 0)
+    monkeypatch.setattr(parts, "PART_BYTES", 1)
+    monkeypatch.setattr("torchtrain.datasets.samples._SCAN", 10)
+
+    def operations(n_files):
+        (folder := tmp_path / str(n_files)).mkdir()
+        for i in range(n_files):
+            np.save(folder / f"{i}.npy", [5 + i] * 50) if kind == "npy" else write(folder / f"{i}.txt", TEXTS[i])
+        start = partial(prepare_corpus, DataSection(dataset=str(folder)), tokenizer, ValidationSection(), seq_len=16)
+        start = partial(start, default_vocab_size=0, size=2, launch="a launch")
+        first = start(rank=0)
+        with file_operations(tmp_path) as seen:
+            assert start(rank=1).train.fingerprint == first.train.fingerprint
+        return len(seen)
+
+    tokenizer = TokenizerSection(path=str(sentencepiece_file()))
+    assert 0 < operations(20) == operations(60) < 20
+
+
+def test_the_next_launch_sees_an_added_file_and_a_node_lists_its_own_disk(tmp_path, cache, monkeypatch):
+    def listed(launch):
+        with open_cache(None, 1, 2, launch) as shared:
+            (source,) = find_sources("data", DataSection(), "data.dataset", shared)
+        return [Path(file.path).name for file in source.files]
+
+    monkeypatch.chdir(write(tmp_path / "data" / "a.txt", "a").parents[1])
+    assert listed("first") == ["a.txt"]
+    write(tmp_path / "data" / "b.txt", "b")
+    assert (listed("first"), listed("second")) == (["a.txt"], ["a.txt", "b.txt"])
+    monkeypatch.chdir(write(tmp_path / "other node" / "data" / "a.txt", "a").parents[1])
+    assert listed("second") == ["a.txt"]

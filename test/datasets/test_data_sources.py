@@ -1,6 +1,8 @@
 """Which files count as data, with which options, and what is said of the rest."""
 
 import gzip
+import shutil
+from pathlib import Path
 
 import pytest
 from support.data import PROSE, corpus_of, json_lines, samples_of, texts_of, write
@@ -84,3 +86,16 @@ def test_a_sources_own_options_beat_the_sections_also_in_a_resolved_config(tmp_p
 def test_contradictory_settings_are_refused(overrides, problem):
     with pytest.raises(UserError, match=problem):
         load_config(None, overrides)
+
+
+@pytest.mark.parametrize("dataset", [".", "**/*", "**/*.*"])
+@pytest.mark.parametrize("dump_folder", ["runs/a", "."])
+def test_what_runs_wrote_inside_the_data_folder_is_not_data(tmp_path, monkeypatch, dataset, dump_folder):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "runs" / "kept.txt", "a")
+    write(tmp_path / "z" / "config.toml", "b")
+    stored = Path(__file__).parents[1] / "stored" / "checkpoint-v1"
+    shutil.copytree(stored, dump_folder, ignore=shutil.ignore_patterns("text.txt"), dirs_exist_ok=True)
+    shutil.copytree(stored / "checkpoint", "saved elsewhere")
+    for _ in range(2):
+        assert texts_of(dataset, cache_folder="cache") == ["a", "b"]

@@ -1,40 +1,53 @@
-"""`torchtrain prepare`: build the token cache ahead of training."""
+"""`torchtrain prepare`: build the token cache ahead of training, or a folder that needs no raw files."""
 
 import logging
 import os
 
 from torchtrain.config import JobConfig
-from torchtrain.datasets import prepare_corpus, show_documents
+from torchtrain.config.reading import TokenizerSection
+from torchtrain.datasets import show_documents
+from torchtrain.datasets.corpus import prepare_run
+from torchtrain.datasets.publish import publish, reading_from
 from torchtrain.runtime.environment import Ranks, launched
 
 logger = logging.getLogger(__name__)
 
 
-def prepare(config: JobConfig, show: int = 0) -> list[str]:
-    """Build what is missing, with the other ranks if there are any. Rank 0 gets the first `show` documents."""
-    ranks, tokenizer = Ranks.from_environment(), config.tokenizer
+def prepare(config: JobConfig, show: int = 0, out: str | os.PathLike[str] | None = None) -> list[str]:
+    """Build what is missing, with the other ranks if there are any. Rank 0 gets the first `show` documents.
+
+    With `out`, also write a folder, on a disk or in a bucket, that `data.dataset` takes with no raw files.
+    """
+    ranks = Ranks.from_environment()
     rank, size = ranks.rank, ranks.size
     if not launched() and "SLURM_STEP_NUM_TASKS" in os.environ:  # plain srun
         rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
-    if config.model.init_from is None:
-        vocab_size = config.model.shape().vocab_size
-    else:
-        from torchtrain.pretrained.model_source import tokenizer_of  # imports torch, which is not needed otherwise
-
-        tokenizer = tokenizer.model_copy(update={"path": tokenizer.path or str(tokenizer_of(config.model.init_from))})
-        vocab_size = 0  # no tokenizer is trained
-    corpus = prepare_corpus(
-        config.data,
-        tokenizer,
-        config.validation,
-        seq_len=config.training.seq_len,
-        default_vocab_size=vocab_size,
-        rank=rank,
-        size=size,
-    )
+    tokenizer, vocab_size = tokenizer_of_config(config)
+    if out is not None:
+        publish(config, tokenizer, vocab_size, out := os.fspath(out), rank, size)
+        if rank > 0:
+            return []
+        config, size = reading_from(out, config), 1  # so that what follows is said of the folder, as a run will find it
+    corpus = prepare_run(config, tokenizer, vocab_size, rank, size)
     if rank > 0:
         return []
-    for name, samples in (("training", corpus.train), ("validation", corpus.validation)):
+    later = [(f"from step {step:,}, training", stage.train) for step, stage in corpus.stages.items()]
+    for name, samples in [("training", corpus.train), *later, ("validation", corpus.validation)]:
         if samples is not None:
             logger.info(f"{name} data: {samples.n_tokens:,} tokens, {len(samples):,} sequences an epoch")
+    if out is not None:
+        keys = {"data.dataset": out, "validation.dataset": config.validation.dataset}
+        keys |= {f"dataset in the stage from step {stage.from_step}": stage.dataset for stage in config.stages}
+        settings = ", ".join(f'{key} = "{value}"' for key, value in keys.items() if value)
+        logger.info(f"wrote {out}. To train on it, set {settings}")
     return list(show_documents(corpus.train, show)) if show else []
+
+
+def tokenizer_of_config(config: JobConfig) -> tuple[TokenizerSection, int]:
+    """The tokenizer that a new run would take, and the size of one that it would train."""
+    tokenizer = config.tokenizer
+    if config.model.init_from is None:
+        return tokenizer, config.model.shape().vocab_size
+    from torchtrain.pretrained.model_source import tokenizer_of  # imports torch, which is not needed otherwise
+
+    return tokenizer.model_copy(update={"path": tokenizer.path or str(tokenizer_of(config.model.init_from))}), 0

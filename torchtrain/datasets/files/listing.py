@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from torchtrain.datasets.files import remote
-from torchtrain.datasets.files.names import format_of, is_beside_data, split_of, unpacked
+from torchtrain.datasets.files.names import format_of, is_beside_data, split_of, unpacked, was_beside_data
 from torchtrain.datasets.files.prepared import MARKER
+from torchtrain.datasets.files.splits import saved_data_sets
 from torchtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _HIDDEN = (".", "__MACOSX", "__pycache__")
 _RUN_FILES = re.compile(r"config\.toml.*|metrics.*\.jsonl.*|checkpoint|tb|wandb|profiling|flight.recorder")
 
 
-def local_paths(name: str, key: str, configured_format: str, cache_root: Path) -> list[str]:
+def local_paths(name: str, key: str, configured_format: str, cache_root: Path, *, old: bool = False) -> list[str]:
     place = os.path.expanduser(name)
     if os.path.exists(place) and not os.path.isdir(place):
         return [place]
@@ -57,7 +58,7 @@ def local_paths(name: str, key: str, configured_format: str, cache_root: Path) -
     everything = list(dict.fromkeys(found))  # `folder/**` matches a file and the folders above it
     if ours:
         logger.info("%s: left out as torchtrain's own%s", name, _list(ours, ": "))
-    return _data_among(everything, name, key, configured_format)
+    return _data_among(everything, name, key, configured_format, old=old)
 
 
 def remote_objects(name: str, key: str, configured_format: str) -> list[remote.Listed]:
@@ -92,8 +93,14 @@ def _is_dump_folder(folder: str) -> bool:
         return False
 
 
-def _data_among(everything: Sequence[str], name: str, key: str, configured_format: str) -> list[str]:
-    formats = {path: format_of(path) for path in everything if not is_beside_data(path)}
+def _data_among(
+    everything: Sequence[str], name: str, key: str, configured_format: str, *, old: bool = False
+) -> list[str]:
+    """An `old` run, which version 0.1 began, keeps the files that it had."""
+    everything = saved_data_sets(everything, name, key) if not old else everything
+    formats = {
+        path: format_of(path) for path in everything if not (is_beside_data(path) or (old and was_beside_data(path)))
+    }
     # Beside tables, a script or a picture is not a document.
     has_tables = configured_format == "auto" and not {None, "text"}.issuperset(formats.values())
     paths = [path for path, format in formats.items() if format or not has_tables]

@@ -8,12 +8,21 @@ _FORMATS = {
     "json": ("json", "jsonl", "ndjson", "jsonlines"),
     "csv": ("csv", "tsv", "tab"),
     "parquet": ("parquet", "pq"),
+    "arrow": ("arrow",),
     "tokens": ("npy", "bin"),
 }
 _BY_EXTENSION = {extension: name for name, extensions in _FORMATS.items() for extension in extensions}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+# What may follow README or LICENSE: a language, a licence's name, or what it covers. license_plates.txt is data.
+_QUALIFIER = (
+    r"[a-z]{2}|hans|hant|eng|english|first|mit|apache|bsd|[al]?gpl|mpl|odc|odbl|"
+    r"data|dataset|code|models?|agreement|terms|notice|info|third|party"
+)
+_NOTICE = r"(read[ _-]?me|licen[cs]e)"
+_PAGE = r"(\.(md|txt|rst|html|pdf))?"
+_ONCE_BESIDE_DATA = re.compile(rf"{_NOTICE}[ _-][a-z_-]+{_PAGE}|.*\.arrow(\.\w+)?")
 _BESIDE_DATA = re.compile(
-    r"(read[ _-]?me|licen[cs]e)([ _-][a-z_-]+|\.[a-z]{2}([_-][a-z]{2})?)?(\.(md|txt|rst|html|pdf))?"
+    rf"{_NOTICE}([ ._-]({_QUALIFIER}))*{_PAGE}"
     r"|.*\.(licen[cs]e|md5|sha256|bak)"
     r"|(copying|notice|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
     r"|thumbs\.db|desktop\.ini|~\$.*|.*~|.*:zone\.identifier|_success|dataset_(infos?|dict)\.json|\..*"
@@ -36,6 +45,11 @@ def format_of(path: str) -> str | None:
 def is_beside_data(path: str) -> bool:
     """A README, a licence, or something that a system or an editor left behind."""
     return bool(_BESIDE_DATA.fullmatch(os.path.basename(path).lower()))
+
+
+def was_beside_data(path: str) -> bool:
+    """Whether version 0.1 left out a file that is read now."""
+    return bool(_ONCE_BESIDE_DATA.fullmatch(os.path.basename(path).lower()))
 
 
 def splits_in(name: str) -> list[str]:

@@ -22,7 +22,7 @@ from torchtrain.datasets.cache import Cache, unsealed
 from torchtrain.datasets.files import remote
 from torchtrain.datasets.files.names import format_of
 from torchtrain.errors import UserError
-from torchtrain.files import replace_bytes
+from torchtrain.files import replace_bytes, replace_stream
 
 PREPARED_VERSION = 1
 MARKER, INDEX = "torchtrain-tokens.json", "index.json"
@@ -62,7 +62,7 @@ class Folder:
         if remote.is_remote(path := f"{self.address}/{name}"):
             return remote.write_object(path, content)
         try:
-            replace_bytes(Path(path), *content())
+            replace_stream(Path(path), content())
         except OSError as error:
             raise UserError(
                 f"cannot write {path}: {error.strerror}. Fix that and run again, or change --out."
@@ -73,8 +73,11 @@ class Folder:
         if remote.is_remote(self.address):
             listed = remote.list_objects(self.address)
             return {each.address.removeprefix(f"{self.address}/"): each.size for each in listed}
-        paths = (path for path in Path(self.address).rglob("*") if path.suffix != ".partial" and path.is_file())
-        return {path.relative_to(self.address).as_posix(): path.stat().st_size for path in paths}
+        try:
+            paths = (path for path in Path(self.address).rglob("*") if path.suffix != ".partial" and path.is_file())
+            return {path.relative_to(self.address).as_posix(): path.stat().st_size for path in paths}
+        except OSError as error:
+            raise UserError(f"cannot list {error.filename}: {error.strerror}.") from None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,11 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
+from torchtrain.datasets.fetching import THREADS
 from torchtrain.errors import TorchtrainError, UserError, import_extra
 
 logger = logging.getLogger(__name__)
@@ -15,6 +18,7 @@ logger = logging.getLogger(__name__)
 RETRY_SECONDS = 120.0
 FIRST_PAUSE_SECONDS = 0.25
 _FIRST_READ, _LARGEST_READ = 256 << 10, 16 << 20
+_LARGEST_PUT = 64 << 20
 _ADDRESS = re.compile(r"(?!hf://|https://huggingface\.co/)[a-z][a-z0-9+.-]+://")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 # What stores call the field that changes whenever an object does.
@@ -84,13 +88,21 @@ def write_object(address: str, content: Callable[[], Iterable[bytes]]) -> None:
     """A bucket shows an object only once it is complete. `content` is called again for each try."""
 
     def write(store: Any, path: str) -> None:
-        if address.partition(":")[0] not in _PACKAGES:  # where folders are real; in S3 this would make a bucket
+        chunks, head = iter(content()), bytearray()
+        if address.partition(":")[0] in _PACKAGES:
+            while len(head) < _LARGEST_PUT and (chunk := next(chunks, None)) is not None:
+                head += chunk
+            if len(head) < _LARGEST_PUT:  # one request in place of three, and a kill leaves no upload open
+                return store.pipe_file(path, bytes(head))
+        else:  # folders are real there; in S3 this would make a bucket
             store.makedirs(path.rpartition("/")[0], exist_ok=True)
         file = store.open(path, "wb", autocommit=False)
         try:
-            for chunk in content():
+            for chunk in chain([bytes(head)], chunks):
                 file.write(chunk)
         except BaseException:
+            with suppress(AttributeError):  # a file on a disk has its own
+                file.closed = True  # or it would upload what it holds when it is collected
             file.discard()
             raise
         file.close()
@@ -159,8 +171,12 @@ def _store(address: str) -> tuple[Any, str]:
         raise UserError(f"{address} needs a package that is not installed. {fix}.") from None
     except ValueError:
         raise UserError(f"{address}: fsspec knows no {protocol}://. Use s3://, gs:// or a path.") from None
-    # A remembered listing would hide an object that has changed.
-    return fsspec.core.url_to_fs(address, use_listings_cache=False)
+    options: dict[str, Any] = {"use_listings_cache": False}  # a remembered listing would hide a changed object
+    if _PACKAGES.get(protocol) == "s3fs":
+        # Some servers send a whole object's checksum with a range of it, which the client would take for damage.
+        settings = {"response_checksum_validation": "when_required", "max_pool_connections": THREADS}
+        options["config_kwargs"] = settings | fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
+    return fsspec.core.url_to_fs(address, **options)
 
 
 def _request(address: str, verb: str, request: Callable[[Any, str], T]) -> T:

@@ -1,6 +1,7 @@
 """What `data.dataset` names, as lists of files."""
 
 import io
+import json
 import logging
 import os
 import re
@@ -77,7 +78,9 @@ class Source:
         return self.options.recipe
 
 
-def find_sources(dataset: str | Sequence[str | SourceTable], data: DataSection, key: str, cache: Cache) -> list[Source]:
+def find_sources(
+    dataset: str | Sequence[str | SourceTable], data: DataSection, key: str, cache: Cache, *, old: bool = False
+) -> list[Source]:
     """`key` is the config key that named the data set."""
     sources = []
     for entry in [dataset] if isinstance(dataset, str) else dataset:
@@ -90,9 +93,11 @@ def find_sources(dataset: str | Sequence[str | SourceTable], data: DataSection, 
             sources.append(Source(name, table.weight, ReadOptions(), _stdlib()))
             continue
         if not hub.is_hub_name(name, data_set=True) and (found := find_prepared(name, cache)):
-            sources += _prepared_sources(*found, table.weight, options, key)
+            sources += (inside := _prepared_sources(*found, table.weight, key))
+            # In a list, the section's options may be meant for the other entries.
+            _check_options(name, inside, options if isinstance(dataset, str) or len(dataset) == 1 else table)
             continue
-        files = _shared_files(name, key, options, cache)
+        files = _shared_files(name, key, options, cache, old)
         if len(kinds := {file.format == "tokens": file.path for file in files}) > 1:
             raise UserError(f"{name} has both token ids ({kinds[True]}) and text ({kinds[False]}). Narrow {key}.")
         sources.append(Source(name, table.weight, options, files))
@@ -101,9 +106,9 @@ def find_sources(dataset: str | Sequence[str | SourceTable], data: DataSection, 
     return sources
 
 
-def _shared_files(name: str, key: str, options: ReadOptions, cache: Cache) -> list[DataFile]:
+def _shared_files(name: str, key: str, options: ReadOptions, cache: Cache, old: bool) -> list[DataFile]:
     """One rank lists for all: the hub limits its calls, and a file server would get one for each file and rank."""
-    find = partial(_files, name, key, options, cache)
+    find = partial(_files, name, key, options, cache, old)
     files = [DataFile(*row) for row in cache.once_a_launch([name, key, options.format, options.max_files], find)]
     first = files[0]
     if not cache.launch or remote.is_remote(first.path):
@@ -112,7 +117,7 @@ def _shared_files(name: str, key: str, options: ReadOptions, cache: Cache) -> li
     return files if os.path.exists(first.path) and DataFile.at(first.path, first.format) == first else find()
 
 
-def _files(name: str, key: str, options: ReadOptions, cache: Cache) -> list[DataFile]:
+def _files(name: str, key: str, options: ReadOptions, cache: Cache, old: bool) -> list[DataFile]:
     if remote.is_remote(name):
         listed = remote_objects(name, key, options.format)
         if len(listed) > (options.max_files or len(listed)):
@@ -121,13 +126,11 @@ def _files(name: str, key: str, options: ReadOptions, cache: Cache) -> list[Data
     if hub.is_hub_name(name, data_set=True):
         paths = hub.download_data_set(name, key, options.max_files, cache)
     else:
-        paths = local_paths(name, key, options.format, cache.root)
+        paths = local_paths(name, key, options.format, cache.root, old=old)
     return [DataFile.at(path, _format(path, options.format)) for path in paths]
 
 
-def _prepared_sources(
-    prepared: Prepared, wanted: str | None, weight: float | None, options: ReadOptions, key: str
-) -> list[Source]:
+def _prepared_sources(prepared: Prepared, wanted: str | None, weight: float | None, key: str) -> list[Source]:
     """The sources that `prepare --out` was given, with their weights. A `weight` for the folder is divided up."""
     sets = prepared.sets
     wanted = wanted or ("validation" if key == "validation.dataset" and "validation" in sets else "train")
@@ -137,12 +140,6 @@ def _prepared_sources(
     if weight is not None:
         shares = [entry["weight"] or entry["tokens"] for entry in entries]
         weights = [weight * (share / sum(shares)) for share in shares]
-    for option, value in options.model_dump(exclude_defaults=True).items():
-        if all(value not in entry["options"].get(option, []) for entry in entries):
-            raise UserError(
-                f"{prepared.name} was not prepared with data.{option} = {value!r}, and its files cannot be read again. "
-                "Unset that, or run torchtrain prepare --out with it."
-            )
     return [
         Source(
             prepared.name if len(entries) == 1 else f"{entry['name']} in {prepared.name}",
@@ -153,6 +150,18 @@ def _prepared_sources(
         )
         for entry, share in zip(entries, weights, strict=True)
     ]
+
+
+def _check_options(name: str, sources: Sequence[Source], options: ReadOptions) -> None:
+    """An option that would give other tokens cannot be honoured by a prepared folder."""
+    made_with = [source.prepared[1]["options"] for source in sources if source.prepared]
+    for option in ReadOptions.model_fields.keys() - {"format", "encoding", "skip_bad_records", "token_dtype"}:
+        value = getattr(options, option)
+        if value != getattr(ReadOptions(), option) and all(value != each.get(option) for each in made_with):
+            raise UserError(
+                f"{name} was not prepared with data.{option} = {json.dumps(value)}, and holds only tokens. "
+                "Unset that key, or run torchtrain prepare --out on the raw files with it."
+            )
 
 
 def _format(path: str, configured: str) -> str:

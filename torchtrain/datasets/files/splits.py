@@ -1,6 +1,7 @@
-"""Which files of a hub data set make up a split, by the hub's rules: its card first, and else the files' names."""
+"""Which files of a Hugging Face data set make up a split: by its card first, and else by the files' names."""
 
 import glob
+import logging
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 
 from torchtrain.datasets.files.names import format_of, split_of, splits_in
 from torchtrain.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 Subset = Mapping[str, Any]  # an entry of a card's `configs`
 
@@ -32,6 +35,28 @@ def files_of_split(files: list[str], subsets: Sequence[Subset], split: str, repo
     if len({format_of(file) for file in chosen}) > 1:
         raise UserError(f"{repo} has {split} files in several formats, which may be copies. {mend}.")
     return chosen
+
+
+def saved_data_sets(paths: Sequence[str], name: str, key: str) -> list[str]:
+    """`paths` without what `datasets.save_to_disk` wrote beside its rows, and with one split where it wrote several."""
+    names = {path: posixpath.split(path) for path in paths}
+    saved = {folder for folder, base in names.values() if base == "state.json"}
+    saved &= {folder for folder, base in names.values() if base.endswith(".arrow")}
+    wanted, unwanted = "validation" if key == "validation.dataset" else "train", set()
+    for top in (folder for folder, base in names.values() if base == "dataset_dict.json"):
+        splits = {posixpath.basename(folder): [folder] for folder in sorted(saved) if posixpath.dirname(folder) == top}
+        chosen = _names_for(wanted, splits) or (_names_for("test", splits) if wanted == "validation" else [])
+        if splits and len(chosen) != 1:
+            raise UserError(f"{top} has the splits {', '.join(splits)}. Set {key} to the folder of the one to read.")
+        if len(splits) > 1:
+            logger.info("%s: reading the split %s, of %s", name, chosen[0], ", ".join(splits))
+        unwanted |= {folder for split, (folder,) in splits.items() if split not in chosen}
+    return [
+        path
+        for path, (folder, base) in names.items()
+        # `map` and `filter` leave their results in a data set's folder too.
+        if folder not in unwanted and not (folder in saved and (base == "state.json" or base.startswith("cache-")))
+    ]
 
 
 def converted_subsets(files: list[str]) -> list[Subset]:

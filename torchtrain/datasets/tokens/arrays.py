@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from torchtrain.config.reading import ReadOptions
 from torchtrain.datasets.cache import Cache, claim, key_of, recall, sealed, unsealed
 from torchtrain.datasets.files.parts import Part, check_unchanged
 from torchtrain.datasets.files.remote import is_remote
@@ -89,10 +88,6 @@ def open_token_arrays(source: Source, parts: Sequence[Part], tokenizer: Tokenize
         TokenArray(path, cache.root, tokenizer.bos_id, tokenizer.eos_id, *row)
         for path, row in zip(paths, rows, strict=True)
     ]
-
-
-def open_token_array(part: Part, dtype: Any, tokenizer: Tokenizer, cache: Cache) -> TokenArray:
-    return open_token_arrays(Source("", None, ReadOptions(token_dtype=dtype), part.files), [part], tokenizer, cache)[0]
 
 
 def _examine(file: DataFile, given: str | None, vocab_size: int, cache: Cache) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torchtrain.datasets.cache import FEW_FILES, Cache, recall, sealed, unsealed
 from torchtrain.datasets.files.remote import is_remote
@@ -129,8 +129,8 @@ def open_entry(folder: Path) -> Built | None:
     return shards, left_out
 
 
-def write_index(folder: Path, n_shards: int, left_out: Tally, **more: Any) -> None:
-    index = {"shards": n_shards, "left_out": asdict(left_out), **more}
+def write_index(folder: Path, n_shards: int, left_out: Tally) -> None:
+    index = {"shards": n_shards, "left_out": asdict(left_out)}
     replace_text(folder / "index.json", sealed(index))
 
 

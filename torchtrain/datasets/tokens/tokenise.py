@@ -7,7 +7,7 @@ how an interrupted build goes on.
 
 import logging
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from torchtrain.datasets.cache import Cache, claim, key_of
-from torchtrain.datasets.files.parts import Part, check_unchanged
+from torchtrain.datasets.files.parts import PART_BYTES, Part, check_unchanged, content_of
 from torchtrain.datasets.files.sources import DataFile, Source
 from torchtrain.datasets.progress_bar import ProgressBar
 from torchtrain.datasets.readers.faults import Tally
@@ -28,6 +28,7 @@ from torchtrain.datasets.tokenizer.base import Tokenizer
 from torchtrain.datasets.tokens.entries import code_key, find_entries
 from torchtrain.datasets.tokens.index import Built, Catalogue, StoredShard, header_at, open_entry, write_index
 from torchtrain.datasets.tokens.layout import segments_of
+from torchtrain.datasets.tokens.reuse import Encoded, FileRecord, KnownFiles, write_sizes
 from torchtrain.datasets.tokens.shards import Damaged, Header, header_of, write_shard
 from torchtrain.errors import TorchtrainError
 from torchtrain.threads import read_ahead
@@ -45,9 +46,55 @@ class _ShardText:
     """One shard's text, the files that it comes from, and how far into the part it reaches."""
 
     files: list[DataFile]
-    segments: list[Segment] = field(default_factory=list)
+    segments: list[Segment | Encoded] = field(default_factory=list)
     cost: int = 0
     bytes_read: int = 0
+
+
+@dataclass
+class _Divider:
+    """One reading of a part, divided into the texts of its shards."""
+
+    part: Part
+    reader: Reader
+    tokenizer: Tokenizer
+    known: KnownFiles | None = None
+    files: list[FileRecord] = field(default_factory=list)  # those read so far
+    n_reused: int = 0
+
+    @property
+    def may_be_regrouped(self) -> bool:
+        return self.part.size <= PART_BYTES
+
+    def texts(self) -> Generator[_ShardText, None, None]:
+        text = _ShardText([])
+        for file in self.part.files:
+            text.files.append(file)
+            for segment in self._segments(file):
+                if text.cost >= SHARD_CHARS:
+                    text.bytes_read = self.reader.bytes_read
+                    yield text
+                    text = _ShardText([file])
+                text.segments.append(segment)
+                text.cost += _cost(segment)
+        if text.segments:
+            text.bytes_read = self.part.size
+            yield text
+
+    def _segments(self, file: DataFile) -> Iterator[Segment | Encoded]:
+        content = self.part.content if len(self.part.files) == 1 else content_of([file])
+        segments: Iterator[Segment | Encoded]
+        if found := self.known and self.known.find(content):
+            segments, left_out = found
+            self.n_reused += 1
+        else:
+            self.reader.tally = left_out = Tally()
+            segments = segments_of([file], self.reader, self.tokenizer)
+        n_segments = 0
+        for segment in segments:
+            n_segments += 1
+            yield segment
+        self.files.append(FileRecord(content, n_segments, left_out))
 
 
 def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache, *, old: bool = False) -> Built:
@@ -79,6 +126,7 @@ def _complete(
     missing = [i for i in cache.staggered(len(parts)) if i not in built]
     if total := sum(parts[i].size for i in missing):
         logger.info("Tokenising %s (%s MB) into %s", source.name, f"{total / 1e6:,.1f}", cache.root)
+    key = key_of(source.name, reading_key(source, tokenizer)) if missing else ""
     with closing(ProgressBar(f"Tokenising {source.name}", total, cache.rank)) as progress:
         # First the parts that nobody has begun, then a hand with the others.
         for helping, i in product((False, True), missing):
@@ -87,7 +135,8 @@ def _complete(
             with claim(folders[i] / "part", wait=False) as is_first:
                 if is_first or helping:
                     while not (done := open_entry(folders[i])):
-                        _build(folders[i], parts[i], Reader(source.options), tokenizer, progress.reach)
+                        divider = _Divider(parts[i], Reader(source.options), tokenizer, KnownFiles(key, cache))
+                        _build(folders[i], divider, progress.reach)
                     built[i] = done
                     progress.advance(parts[i].size)
     return [built[i] for i in range(len(parts))]
@@ -106,9 +155,9 @@ def _recover(
                 return header  # another process was first, or the disk failed only for a moment
             logger.warning("%s. Tokenising it again from %s", damage, source.name)
             check_unchanged(part.files)
-            with closing(_divide(part, Reader(source.options), tokenizer)) as texts:
+            with closing(_Divider(part, Reader(source.options), tokenizer).texts()) as texts:
                 text = next(islice(texts, int(path.stem), None), None)
-            arrays = _encode(text.segments, tokenizer, lambda _: None, 0, 0) if text else None
+            arrays = _encode(text.segments, tokenizer, lambda _: None, 0, 0)[0] if text else None
             if arrays is None or (header := header_of(*arrays)).digest != shard.digest:
                 path.unlink(missing_ok=True)
                 raise TorchtrainError(f"{source.name} now gives other tokens")
@@ -123,27 +172,33 @@ def _recover(
         ) from None
 
 
-def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, report: Callable[[float], None]) -> None:
+def _build(folder: Path, divider: _Divider, report: Callable[[float], None]) -> None:
     """One pass over a part. It leaves a shard unmade only if the process that was making it failed."""
     paths: list[Path] = []
     before = 0
     # Parsing takes one core, so it runs while the tokenizer has the others.
-    with closing(read_ahead(_divide(part, reader, tokenizer))) as shard_texts:
+    with closing(read_ahead(divider.texts())) as shard_texts:
         for text in shard_texts:
             paths.append(path := folder / f"{len(paths)}.shard")
             with claim(path, wait=False) as is_mine:
                 if is_mine and not header_at(path):
-                    arrays = _encode(text.segments, tokenizer, report, before, text.bytes_read)
+                    arrays, sizes = _encode(text.segments, divider.tokenizer, report, before, text.bytes_read)
                     check_unchanged(text.files)
+                    if divider.may_be_regrouped:
+                        write_sizes(path, sizes)
                     write_shard(path, *arrays)
                 elif open_entry(folder):
                     return
             report(before := text.bytes_read)
-    check_unchanged(part.files)
+    check_unchanged(divider.part.files)
     for path in paths:
         with claim(path, wait=True):
             pass
-    write_index(folder, len(paths), reader.tally)
+    if divider.known and divider.may_be_regrouped:
+        divider.known.remember(folder, divider.files)
+    if divider.n_reused:
+        logger.info("Took the tokens of %d unchanged files from the cache", divider.n_reused)
+    write_index(folder, len(paths), sum((file.left_out for file in divider.files), Tally()))
     # Only age tells: where a lock binds one node alone, a process on another may be writing the same shard.
     for debris in folder.glob("*.partial"):
         with suppress(FileNotFoundError):
@@ -151,35 +206,27 @@ def _build(folder: Path, part: Part, reader: Reader, tokenizer: Tokenizer, repor
                 debris.unlink()
 
 
-def _divide(part: Part, reader: Reader, tokenizer: Tokenizer) -> Generator[_ShardText, None, None]:
-    text = _ShardText([])
-    for file in part.files:
-        text.files.append(file)
-        for segment in segments_of([file], reader, tokenizer):
-            if text.cost >= SHARD_CHARS:
-                text.bytes_read = reader.bytes_read
-                yield text
-                text = _ShardText([file])
-            text.segments.append(segment)
-            text.cost += _cost(segment)
-    if text.segments:
-        text.bytes_read = part.size
-        yield text
-
-
-def _cost(segment: Segment) -> int:
+def _cost(segment: Segment | Encoded) -> int:
+    if isinstance(segment, Encoded):
+        return segment.cost
     return _SEGMENT_COST + (len(segment.content) if isinstance(segment.content, str) else 0)
 
 
 def _encode(
-    segments: list[Segment], tokenizer: Tokenizer, report: Callable[[float], None], first_byte: int, last_byte: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The tokens, the offsets at which documents open, and those at which tokens stop or start being targets."""
+    segments: list[Segment | Encoded],
+    tokenizer: Tokenizer,
+    report: Callable[[float], None],
+    first_byte: int,
+    last_byte: int,
+) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
+    """What `write_shard` takes, and what `write_sizes` takes."""
     costs = np.cumsum(list(map(_cost, segments)))
     bounds = [0, *(np.flatnonzero(np.diff(costs // _CALL_CHARS)) + 1), len(segments)]
 
     def encode(span: tuple[int, int]) -> tuple[np.ndarray, list[int]]:
-        encoded = tokenizer.encode_segments(segments[slice(*span)])
+        some = segments[slice(*span)]
+        fresh = iter(tokenizer.encode_segments([each for each in some if not isinstance(each, Encoded)]))
+        encoded = [each.ids.tolist() if isinstance(each, Encoded) else next(fresh) for each in some]
         return np.fromiter(chain.from_iterable(encoded), np.uint32), list(map(len, encoded))
 
     tokens, lengths = [], [0]
@@ -194,4 +241,5 @@ def _encode(
     opens = np.array([segment.opens for segment in segments])
     all_tokens = np.concatenate(tokens)
     starts = offsets[opens & (offsets < len(all_tokens))]
-    return all_tokens, starts, offsets[is_target[1:] != is_target[:-1]]
+    sizes = np.column_stack([lengths[1:], np.diff(costs, prepend=0), is_target[1:], opens])
+    return (all_tokens, starts, offsets[is_target[1:] != is_target[:-1]]), sizes

@@ -1,0 +1,54 @@
+"""A folder gives its data, and not what lies beside it."""
+
+import datasets
+import pyarrow.feather
+import pytest
+from support.data import corpus_of, marked, samples_of, texts_of, tokens_of, write
+
+from torchtrain import UserError
+from torchtrain.datasets.files.listing import local_paths
+
+datasets.disable_progress_bars()
+
+
+def data_set(*texts):
+    return datasets.Dataset.from_dict({"id": list(range(len(texts))), "text": list(texts)})
+
+
+def test_a_saved_data_set_gives_its_rows_and_not_those_of_a_later_map(tmp_path, caplog):
+    data_set("one", "two", "three").save_to_disk(tmp_path / "saved", num_shards=2)
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": "mapped"})
+    assert list(tmp_path.glob("saved/cache-*.arrow"))
+    assert texts_of(tmp_path / "saved") == ["one", "two", "three"]
+    assert not caplog.text
+
+
+def test_of_several_saved_splits_each_key_takes_its_own(tmp_path):
+    datasets.DatasetDict(train=data_set("one two three"), test=data_set("held out")).save_to_disk(tmp_path / "a")
+    corpus = corpus_of(tmp_path / "a", seq_len=2, validation={"dataset": str(tmp_path / "a")})
+    assert [corpus.tokenizer.decode(tokens_of(each)) for each in (corpus.train, corpus.validation)] == [
+        "one two three",
+        "held out",
+    ]
+    datasets.DatasetDict(train_sft=data_set("a"), train_gen=data_set("b")).save_to_disk(tmp_path / "b")
+    with pytest.raises(UserError, match=r"has the splits train_gen, train_sft\. Set data\.dataset to the folder"):
+        samples_of(tmp_path / "b")
+    assert texts_of(tmp_path / "b" / "train_sft") == ["a"]
+
+
+def test_arrows_file_format_is_read_and_a_cut_file_is_named(tmp_path):
+    pyarrow.feather.write_feather(pyarrow.table({"question": ["a"], "answer": ["b"]}), tmp_path / "a.arrow")
+    assert marked(samples_of(tmp_path / "a.arrow")) == ["<s>### Instruction:\na\n\n### Response:\n[[b</s>]]"]
+    data_set("one", "two").save_to_disk(tmp_path / "saved")
+    (path,) = tmp_path.glob("saved/*.arrow")
+    write(path, path.read_bytes()[:-30])
+    with pytest.raises(UserError, match=rf"{path.name}.*truncated or damaged"):
+        samples_of(tmp_path / "saved")
+
+
+def test_a_name_that_only_begins_like_a_licence_is_data_except_to_a_run_of_the_first_release(tmp_path):
+    data = ["a.txt", "licence-holders.txt", "license_plates.txt", "readme_generation_prompts.txt"]
+    for name in [*data, "LICENSE", "LICENSE-MIT", "LICENSE_DATA.txt", "README_zh-CN.md", "README.pt.md"]:
+        write(tmp_path / name, name)
+    assert texts_of(tmp_path) == data
+    assert local_paths(str(tmp_path), "data.dataset", "auto", tmp_path / "cache", old=True) == [str(tmp_path / "a.txt")]
