@@ -45,14 +45,14 @@ class GPT2(nn.Module):
             nn.init.normal_(weight, std=0.02)
 
     def forward(self, tokens: Tensor, targets: Tensor, **extras) -> Tensor:
+        if extras["document_starts"] is not None:
+            raise UserError("this model cannot mask documents. Set data.mask_documents = false.")
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1), device=tokens.device))
         x = self.norm(self.blocks(self.dropout(x)))
         return linear_cross_entropy(x, self.tokens.weight, targets, grad_scale=extras["grad_scale"])
 
 
 def build(config: JobConfig, vocab_size: int, mesh: DeviceMesh) -> nn.Module:
-    if config.data.mask_documents:
-        raise UserError("this model ignores document_starts, so it cannot honour data.mask_documents.")
     model = GPT2(config, vocab_size)
     columns = {f"blocks.*.{name}": ColwiseParallel() for name in ("q", "k", "v", "up")}
     apply_tensor_parallel(model, mesh, columns | {f"blocks.*.{name}": RowwiseParallel() for name in ("out", "down")})

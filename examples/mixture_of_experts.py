@@ -49,6 +49,8 @@ class Mixture(nn.Module):
         self.norm, self.head = nn.RMSNorm(shape.dim), nn.Linear(shape.dim, vocab_size, bias=False)
 
     def forward(self, tokens: Tensor, targets: Tensor, **extras) -> Losses:
+        if extras["document_starts"] is not None:
+            raise UserError("this model cannot mask documents. Set data.mask_documents = false.")
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1), device=tokens.device))
         balance = 0
         for block in self.blocks:
@@ -60,8 +62,6 @@ class Mixture(nn.Module):
 
 
 def build(config: JobConfig, vocab_size: int, mesh: DeviceMesh) -> nn.Module:
-    if config.data.mask_documents:
-        raise UserError("this model ignores document_starts, so it cannot honour data.mask_documents.")
     model = Mixture(config, vocab_size)
     table = {"blocks.*.experts.*.0": ColwiseParallel(), "blocks.*.experts.*.2": RowwiseParallel()}
     apply_tensor_parallel(model, mesh, table)
