@@ -136,6 +136,8 @@ def test_long_text_in_one_folder_with_examples_is_cut_and_not_dropped(tmp_path, 
     whole, split = (samples_of(tmp_path, packing=kind, mask_documents=True) for kind in ("auto", "split"))
     assert whole.streams[0].packing is not None and not caplog.text
     assert Counter(target_ids(whole)) == Counter(target_ids(split))
+    examples([(9, 20)], tmp_path)
+    assert samples_of(tmp_path).streams[0].packing is None and "1 of 1 examples" in caplog.text
 
 
 @pytest.mark.parametrize("fraction", [0.001, 0.3, 0.999])

@@ -51,7 +51,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Counts:
-    examples: int = 0  # in the source, kept or not
+    examples: int = 0  # in the source, kept or not; plain text that is cut to fit does not count
     too_long: int = 0
     no_targets: int = 0  # of those that fit or were truncated
     longest: int = 0  # in tokens
@@ -95,9 +95,10 @@ def pack(layout: Layout, rules: Rules) -> Packing:
     """An example may have one token more than a sequence, since its last is only a target."""
     room, starts = rules.seq_len, layout.starts
     lengths = np.diff(starts, append=layout.n_tokens)
-    n_documents = len(starts)
+    n_examples = len(starts)
     if rules.cut_plain_text:
-        is_plain = layout.targets(starts, starts + lengths) == lengths - 1
+        is_plain = layout.targets(starts - 1, starts + lengths) == lengths  # with its first token
+        n_examples -= int(is_plain.sum())
         pieces = np.where(is_plain, np.maximum(1, -(-(lengths - 1) // room)), 1)
         skipped = (np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)) * room
         starts, lengths = np.repeat(starts, pieces) + skipped, np.repeat(lengths, pieces) - skipped
@@ -110,7 +111,7 @@ def pack(layout: Layout, rules: Rules) -> Packing:
     rows = (_fill_in_order if rules.in_order else _fill_tightly)(np.minimum(lengths, room), room)
     order = np.argsort(rows, kind="stable")
     counts = Counts(
-        n_documents, int(too_long.sum()), int((targets == 0).sum()), longest, int(lengths.sum()), int(targets.sum())
+        n_examples, int(too_long.sum()), int((targets == 0).sum()), longest, int(lengths.sum()), int(targets.sum())
     )
     bounds = np.flatnonzero(np.diff(rows[order], prepend=-1, append=-2)) if len(rows) else np.zeros(1, np.int64)
     return Packing(rules, counts, starts[order], lengths[order].astype(np.int32), bounds)
