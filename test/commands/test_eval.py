@@ -2,12 +2,13 @@
 
 import json
 import math
+import shutil
 import sys
 
 import pytest
 import torch
 from support.hugging_face import fine_tuning, save_random_llama, their_model, their_tokenizer
-from support.runs import TORCHRUN, as_file, rows, run, small, write_text
+from support.runs import TORCHRUN, as_file, logged, rows, run, small, write_text
 
 from torchtrain import load_config, train
 from torchtrain.cli import main
@@ -94,12 +95,36 @@ def test_a_config_measures_the_base_model_on_what_its_run_holds_out(llama, tmp_p
     assert (figures["tokens"], figures["data"]) == (2 * 7 * 13, f"the last 50% of {tmp_path / 'text.txt'}")
 
 
+def test_flags_may_come_before_the_run(llama, tmp_path, capsys):
+    text = write_text(tmp_path / "text.txt", 3)
+    main(["eval", "--data.dataset", str(text), "--json", *EXACT, "--data.shuffle", str(llama)])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == their_figures(llama, text, seq_len=96)
+
+
+def test_a_runs_mesh_and_cache_folder_stay_its_own_and_the_checkpoint_is_named(tmp_path, capsys, monkeypatch):
+    config = small(tmp_path / "run", training__steps=2, data__cache_folder=str(tmp_path / "theirs"))
+    train(config)
+    shutil.rmtree(tmp_path / "theirs")
+    figures = measured(capsys, tmp_path / "run")
+    assert figures["checkpoint"] == str(tmp_path / "run/checkpoint/step-2") and not (tmp_path / "theirs").exists()
+
+    config.parallelism.tensor_parallel_degree, config.parallelism.data_parallel_replicate_degree = 4, 16
+    monkeypatch.setattr("torchtrain.launch.local.launch_local", lambda *_: pytest.fail("the run's mesh was started"))
+    assert measured(capsys, tmp_path / "run", as_file(config)) == figures
+
+    assert "saved no checkpoint" not in logged(measured, capsys, tmp_path / "run")[1]
+    train(small(tmp_path / "run", training__steps=3, checkpoint__enable=False))
+    later, log = logged(measured, capsys, tmp_path / "run")
+    assert later == figures and f"saved no checkpoint, so this is an earlier one: {figures['checkpoint']}" in log
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
         ([], "Pass --data.dataset"),
         (["--data.dataset=./absent.txt"], "absent.txt"),
         (["--data.dataset=stdlib", "--model.dim=64"], "model.dim = 64"),
+        (["--limit=3"], "--limit=3 has no effect without --tasks"),
         (["--nproc=3", "--parallelism.tensor_parallel_degree=2"], "does not divide"),
     ],
 )

@@ -1,5 +1,6 @@
 """generate draws what transformers would, and streams it as whole characters."""
 
+import io
 import json
 import sys
 from collections import Counter
@@ -121,6 +122,34 @@ def test_chat_asks_an_instruction_as_it_was_trained(tmp_path, capsys):
     train(small(tmp_path / "run", data__dataset=str(tmp_path / "data.json"), model__n_layers=1, **keys))
     for question, answer in answers.items():
         assert printed(capsys, tmp_path / "run", "--chat", "--prompt", question, *GREEDY) == answer + "\n"
+
+
+@pytest.mark.parametrize("piped", ["the\nmesh\n", "\ufeffthe\r\nmesh\r\n", "the\nmesh"])
+def test_a_prompt_comes_from_a_pipe_unless_a_flag_gives_one(llama, capsys, monkeypatch, piped):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(piped))
+    expected = printed(capsys, llama, "--prompt=the\nmesh", "--max-new-tokens=9", *GREEDY)
+    assert printed(capsys, llama, "--max-new-tokens=9", *GREEDY) == expected
+
+
+def test_a_chat_of_several_turns_is_transformers_own(tmp_path, capsys, monkeypatch):
+    model, tokenizer = save_random_llama(tmp_path / "llama"), their_tokenizer(tmp_path / "llama")
+    tokenizer.chat_template = (
+        "<s>{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    tokenizer.save_pretrained(tmp_path / "llama")
+    turns, expected = [{"role": "system", "content": "a token"}], ""
+    for message in ("the mesh", "a rank"):
+        turns.append({"role": "user", "content": message})
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=8, suppress_tokens=list(range(len(tokenizer), ROWS)))
+        response = tokenizer.decode(ids[0, inputs["input_ids"].size(1) :], skip_special_tokens=True)
+        turns.append({"role": "assistant", "content": response.strip()})
+        expected += response + "\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the mesh\n\na rank"))
+    capsys.readouterr()
+    assert main(["chat", str(tmp_path / "llama"), "--system=a token", "--max-new-tokens=8", *GREEDY]) == 0
+    assert capsys.readouterr().out == expected
 
 
 @pytest.mark.parametrize(

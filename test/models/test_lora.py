@@ -125,6 +125,7 @@ def types_and_gradients(config):
     return seen
 
 
+@pytest.mark.slow
 def test_frozen_weights_have_the_compute_type_and_no_place_in_a_checkpoint(ranks, base, tmp_path):
     keys = {"lora__targets": ["q_proj", "feed_forward.w[12]"], "model__freeze": ["layers.0"]}
     keys |= {"training__precision": "bfloat16", "parallelism__tensor_parallel_degree": 2}
@@ -209,6 +210,7 @@ def test_the_merged_export_and_the_adapter_in_peft_give_the_runs_loss_and_logits
     assert on_2x2 == pytest.approx(evaluate(str(tmp_path / "merged"), load_config(run / "config.toml"))["loss"], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_lora_run_can_be_the_base_of_another_on_a_mesh(ranks, run, tmp_path):
     export(str(run), tmp_path / "merged")
     train(fine_tuning(tmp_path / "of-export", tmp_path / "merged", **KEYS))

@@ -11,6 +11,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from torchtrain.datasets import Tokenizer
+from torchtrain.datasets.segments import Segment
 from torchtrain.errors import UserError
 from torchtrain.models import Llama
 from torchtrain.models.sampling import Sampling, sample
@@ -87,8 +88,14 @@ class HarnessModel(TemplateLM):
         return self.eot_token_id if self._ours.bos_id is None else self._ours.bos_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        ids = self._ours.encode(string)
-        return ids if add_special_tokens is False else self._opening + ids
+        """As transformers would: a special token's name is that token, and a text that has a BOS gets no second."""
+        segments, at, goes_on = [], 0, not self._ours.prefix_after_special
+        for start, stop, token in self._ours.find_specials(string):
+            segments += [Segment(string[at:start], continues=at > 0 and goes_on), Segment(token)]
+            at = stop
+        segments.append(Segment(string[at:], continues=at > 0 and goes_on))
+        ids = [token for part in self._ours.encode_segments([s for s in segments if s.content != ""]) for token in part]
+        return ids if add_special_tokens is False or ids[:1] == self._opening else self._opening + ids
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         # Choices of one token each have the same input, which is then read once.

@@ -90,7 +90,9 @@ def _load(names: Sequence[str], task_path: str | None, num_fewshot: int | None) 
         raise UserError(f"--task-path {task_path} is not a folder. Name the folder that has the tasks' YAML files.")
     if not names:
         raise UserError("--tasks names no task. Give names with commas between them, as in hellaswag,arc_easy.")
-    manager = TaskManager(include_path=folder)
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    if not set(names) <= set(manager.all_subtasks):  # the harness's own are thousands of files, and slow to index
+        manager = TaskManager(include_path=folder)
     for name in names:
         if name not in manager.all_tasks and not Path(name).is_file():
             close = "".join(
