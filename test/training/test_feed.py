@@ -14,6 +14,7 @@ from support.runs import ROOT, curve, logged, rows, small, train_or_error, write
 
 from torchtrain import UserError, load_config, train
 from torchtrain.commands.evaluate import evaluate
+from torchtrain.commands.prepare import prepare
 from torchtrain.config import dump_config
 
 STORED = ROOT / "test/stored/finetune-v1"  # six steps on chats with turns of weight 0, which version 0.1 trained on
@@ -68,6 +69,17 @@ def test_a_run_of_epochs_resumes_and_its_schedule_spans_them(alone, tmp_path):
     assert result.finished and "changed since" not in log and curve(tmp_path / "run") == curve(tmp_path / "whole")
     assert result.metrics["tokens"] == 2 * count
     assert result.metrics["lr"] == pytest.approx(3e-3 / (result.step - 2))
+
+
+def test_whole_examples_and_stages_go_on_from_a_prepared_folder(alone, tmp_path):
+    model, data, _, _ = alone
+    stages = [{"from_step": 3, "seq_len": 200}]
+    keys = {"training__seq_len": 90, "training__steps": 4, "validation__fraction": 0.2, "stages": stages}
+    train(fine_tuning(tmp_path / "whole", model, data__dataset=data, **keys))
+    stopped(config := fine_tuning(tmp_path / "run", model, data__dataset=data, **keys), 1)
+    prepare(config, out=tmp_path / "prepared")
+    train(fine_tuning(tmp_path / "run", model, data__dataset=str(tmp_path / "prepared"), **keys))
+    assert curve(tmp_path / "run") == curve(tmp_path / "whole")
 
 
 def staged(folder, stages, **keys):

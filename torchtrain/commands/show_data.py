@@ -14,6 +14,7 @@ import numpy as np
 from torchtrain.checkpoint.changes import fingerprints_of, refuse_other_data, refuse_other_run
 from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, read_manifest
 from torchtrain.checkpoint.named import checkpoint_at, is_checkpoint, names_best
+from torchtrain.commands.prepare import tokenizer_of_config
 from torchtrain.config import JobConfig, load_config
 from torchtrain.config.flags import parse_flags
 from torchtrain.config.reading import TokenizerSection
@@ -104,15 +105,6 @@ def _open(config: JobConfig, checkpoint: Path | None, *, needs_batches: bool) ->
         raise UserError(f"this is not the data that the run was trained on. Training would say: {error}") from None
     batch_size = config.training.sequences_a_step(1, saved.config.training.global_batch_size)
     return corpus, Course(config, corpus, batch_size, saved.progress, replaced)
-
-
-def tokenizer_of_config(config: JobConfig) -> tuple[TokenizerSection, int]:
-    """And the size of one that is trained, where the config names none."""
-    if config.model.init_from is None or config.tokenizer.path:
-        return config.tokenizer, config.model.shape().vocab_size if config.model.init_from is None else 0
-    from torchtrain.pretrained.model_source import tokenizer_of  # imports torch, which is not needed otherwise
-
-    return config.tokenizer.model_copy(update={"path": str(tokenizer_of(config.model.init_from))}), 0
 
 
 def _first_batch_size(config: JobConfig, must_be_exact: bool) -> int:

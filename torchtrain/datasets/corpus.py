@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -57,13 +58,16 @@ def find_inputs(
     stages: Sequence[Stage],
     default_vocab_size: int,
     cache: Cache,
+    *,
+    old: bool = False,
 ) -> Inputs:
     """All names are checked before any long work. A tokenizer is trained on `data.dataset` alone."""
     tokenizer = located_tokenizer(tokenizer, data, cache)
     coder = open_tokenizer(tokenizer) if tokenizer.path else None
-    sources = find_sources(data.dataset, data, "data.dataset", cache)
-    later = {s.from_step: find_sources(s.dataset, data, "stages.dataset", cache) for s in stages if s.dataset}
-    others = find_sources(validation.dataset or [], data, "validation.dataset", cache)
+    find = partial(find_sources, data=data, cache=cache, old=old)
+    sources = find(data.dataset, key="data.dataset")
+    later = {s.from_step: find(s.dataset, key="stages.dataset") for s in stages if s.dataset}
+    others = find(validation.dataset or [], key="validation.dataset")
     _warn_of_overlap([*sources, *chain(*later.values())], others)
     found: dict[int, list[Part]] = {}
 
@@ -98,8 +102,9 @@ def prepare_corpus(
     Raises UserError on each of them.
     """
     with open_cache(data.cache_folder, rank, size, launch) as cache:
-        inputs = find_inputs(data, tokenizer, validation, stages, default_vocab_size, cache)
-        coder, old = inputs.tokenizer, config_version == 1
+        old = config_version == 1
+        inputs = find_inputs(data, tokenizer, validation, stages, default_vocab_size, cache, old=old)
+        coder = inputs.tokenizer
 
         def streams(sources: Sequence[Source]) -> list[Stream]:
             return [_stream(source, inputs.parts(source), coder, cache, old=old) for source in sources]
@@ -167,7 +172,7 @@ def prepare_evaluation(
     key = "validation.dataset" if validation.dataset else "data.dataset"
     old = config_version == 1
     with open_cache(data.cache_folder, rank, size, launch) as cache:
-        sources = find_sources(validation.dataset or data.dataset, data, key, cache)
+        sources = find_sources(validation.dataset or data.dataset, data, key, cache, old=old)
         streams = [_stream(each, find_parts(each, cache), tokenizer, cache, old=old) for each in sources]
         maker = Sequencer(data, tokenizer, cache, old=old)
         return maker.evaluation(streams, seq_len, validation.fraction)

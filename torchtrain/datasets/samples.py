@@ -68,6 +68,8 @@ class Stream:
             yield from (at + np.flatnonzero(self.read(at, min(at + _SCAN, stop)).opens)).tolist()
 
     def has_targets(self) -> bool:
+        if not any(shard.n_switches for shard in self.shards):  # plain text need not be read
+            return len(self) > 1
         return any(self.read(at, at + _SCAN).is_target.any() for at in range(1, len(self), _SCAN))
 
     def layout(self) -> Layout:
