@@ -1,4 +1,4 @@
-"""How fast `prepare` is beside the bare tokenizer, how it scales, and how soon a huge cache gives a batch.
+"""How fast `prepare` is beside the bare tokenizer, and how it scales.
 
     python benchmarks/data.py [--megabytes 50 500] [--shapes text json files] [--tokenizer PATH]
 
@@ -9,7 +9,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import struct
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from typing import Any
 
 from torchtrain.config.data import DataSection, ValidationSection
 from torchtrain.config.reading import TokenizerSection
-from torchtrain.datasets import Corpus, prepare_corpus, show_documents, train_batches
+from torchtrain.datasets import Corpus, prepare_corpus, show_documents
 
 DOCUMENT_CHARS = 4000
 BARE_MEGABYTES = 20
@@ -80,25 +79,6 @@ def measure(dataset: Path, tokenizer: Path, cache: Path) -> tuple[float, float, 
     return seconds, cpu, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
-def inflate(dataset: Path, tokenizer: Path, cache: Path, n_tokens: int) -> None:
-    """Swap a small file's cached tokens for sparse shards of the usual size."""
-    prepare(str(dataset), tokenizer, cache)
-    (index,) = cache.glob("v*/tokens/*/index.json")
-    each = 8 * 10**6
-    for i in range(n_tokens // each):
-        with index.with_name(f"{i}.shard").open("wb") as file:
-            file.truncate(file.write(struct.pack("<4q32s", 1, 0, each, 2, os.urandom(32))) + 8 + 2 * each)
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"shards": n_tokens // each}))
-
-
-def open_seconds(dataset: Path, tokenizer: Path, cache: Path) -> tuple[float, int]:
-    started = time.perf_counter()
-    samples = prepare(str(dataset), tokenizer, cache).train
-    middle = len(samples) // 2
-    next(train_batches(samples, seed=0, start=middle, global_batch_size=64, micro_batch_size=None, rank=0, size=1))
-    return time.perf_counter() - started, samples.n_tokens
-
-
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
@@ -118,11 +98,6 @@ def main() -> None:
         corpus.tokenizer.save(tokenizer)
         text = "".join(show_documents(corpus.train, 10**6))
         pool = [text[i : i + DOCUMENT_CHARS] for i in range(0, len(text) - DOCUMENT_CHARS, DOCUMENT_CHARS)]
-
-        small = write("text", documents(pool, 1), home)
-        inflate(small, tokenizer, home / "huge", 10**10)
-        seconds, n_tokens = in_new_process(open_seconds, small, tokenizer, home / "huge")
-        print(f"open {n_tokens:,} tokens and take 64 x 2048 from the middle: {seconds:.2f} s")
 
         print("shape     MB  seconds  CPU s   MB/s  bare MB/s  of bare  peak MB")
         for shape in arguments.shapes:

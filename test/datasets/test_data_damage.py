@@ -198,7 +198,8 @@ def test_a_damaged_shard_of_version_1_is_made_again_with_its_fingerprint(tmp_pat
     (shard,) = copy.glob("cache/v1/tokens/*/0.shard")
 
     def start():
-        return corpus_of(copy / "data", tokenizer=None, vocab_size=320, cache_folder=str(copy / "cache")).train
+        options = {"vocab_size": 320, "cache_folder": str(copy / "cache"), "packing": "split"}
+        return corpus_of(copy / "data", tokenizer=None, **options).train
 
     samples = start()
     before = samples.streams[0].read(0, samples.n_tokens)

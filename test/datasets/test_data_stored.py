@@ -22,7 +22,8 @@ def stamps(cache):
 def test_a_version_1_cache_opens_without_a_rebuild_and_gives_its_tokens(tmp_path, caplog):
     copy = shutil.copytree(STORED, tmp_path / "copy")
     before = stamps(copy / "cache")
-    samples = corpus_of(copy / "data", tokenizer=None, vocab_size=320, cache_folder=str(copy / "cache")).train
+    options = {"vocab_size": 320, "cache_folder": str(copy / "cache"), "packing": "split"}  # the only packing it had
+    samples = corpus_of(copy / "data", tokenizer=None, **options).train
     assert stamps(copy / "cache") == before
 
     (model,) = STORED.glob("cache/v1/tokenizers/*.model")

@@ -51,10 +51,11 @@ def publish(
             with suppress(UserError):  # an attempt that was killed may not have written it
                 tokenizer = tokenizer.model_copy(update={"path": str(found[0].tokenizer_folder(cache))})
                 logger.info("Keeping the tokenizer that was trained for %s", out)
-        data = find_inputs(config.data, tokenizer, config.validation, config.stages, default_vocab_size, cache)
+        old = config.job.config_version == 1
+        data = find_inputs(config.data, tokenizer, config.validation, config.stages, default_vocab_size, cache, old=old)
         sets = {"train": data.train, "validation": data.validation}
         sets |= {f"stage-{step}": sources for step, sources in data.stages.items()}
-        writer = _Writer(folder, data.tokenizer, cache, old=config.job.config_version == 1)
+        writer = _Writer(folder, data.tokenizer, cache, old)
         writer.write_tokenizer(keys)
         _write_sets(writer, {which: sources for which, sources in sets.items() if sources}, data.parts)
 
