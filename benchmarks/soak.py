@@ -17,7 +17,6 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -86,7 +85,6 @@ def start(folder, mesh, kill=None):
         ranks.remove(process)
         codes.append(os.waitstatus_to_exitcode(status))
         if codes[-1] == 1:
-            time.sleep(1)  # a killed rank's peers notice before its parent does
             for other in ranks:  # as a launcher would, with a signal that tells this from the seeded kill
                 os.kill(other, signal.SIGALRM)
     errors = [path.read_text() for path in scratch.glob("error-*") if path.stat().st_size]

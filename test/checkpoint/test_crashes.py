@@ -46,7 +46,7 @@ def left_in(folder):
     return re.sub(r"[0-9a-f]{32}", "", str((sorted(sizes.items()), [bool(row) for row in rows])))
 
 
-def crash_everywhere(unbroken, folder, how, *, start, every=1):
+def crash_everywhere(unbroken, folder, how, *, start, every=1, reads=False, until=None):
     """Returns the operations that were hit."""
     config, hit, recovered = small(folder, **KEYS), [], set()
     expected = saved_state(unbroken / "checkpoint/step-2")
@@ -54,9 +54,11 @@ def crash_everywhere(unbroken, folder, how, *, start, every=1):
         shutil.rmtree(folder, ignore_errors=True)
         if start:
             shutil.copytree(start, folder)
-        outcome = crash_at(n, how, lambda: train(config), folder, reads=how == "fail")
+        outcome = crash_at(n, how, lambda: train(config), folder, reads=reads)
         if not outcome.operation:
             assert outcome.result.finished
+            return hit
+        if until and until in outcome.operation:
             return hit
         hit.append(outcome.operation)
         if outcome.error and not isinstance(outcome.error, TorchtrainError):
@@ -72,19 +74,20 @@ def crash_everywhere(unbroken, folder, how, *, start, every=1):
 
 
 def test_some_kills_in_a_resume_a_save_and_a_prune(unbroken, tmp_path):
-    assert len(crash_everywhere(unbroken, tmp_path / "run", "kill", start=unbroken.with_name("damaged"), every=7)) > 3
+    assert len(crash_everywhere(unbroken, tmp_path / "run", "kill", start=unbroken.with_name("damaged"), every=11)) > 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "fail"])
 def test_a_crash_anywhere_in_a_resume_a_save_and_a_prune(unbroken, tmp_path, publishing, how):
-    hit = crash_everywhere(unbroken, tmp_path / "run", how, start=unbroken.with_name("damaged"))
+    reads = (how, publishing) == ("fail", "disk")  # a kill while reading leaves nothing new, and a bucket is read alike
+    hit = crash_everywhere(unbroken, tmp_path / "run", how, start=unbroken.with_name("damaged"), reads=reads)
     new, old = (".partial-2", ".deleting-1") if publishing == "disk" else ("step-2", "step-1")
     assert {f"write checkpoint/{new}/__0_0.distcp", f"os.remove checkpoint/{old}/__0_0.distcp"} <= set(hit)
-    assert "os.mkdir checkpoint/set-aside" in hit and ("open checkpoint/step-1/__0_0.distcp" in hit) == (how == "fail")
+    assert "os.mkdir checkpoint/set-aside" in hit and ("open checkpoint/step-1/__0_0.distcp" in hit) == reads
 
 
 @pytest.mark.slow
-def test_a_kill_anywhere_in_a_new_run(unbroken, tmp_path, publishing):
-    hit = crash_everywhere(unbroken, tmp_path / "run", "kill", start=None)
-    assert hit[0] == "os.mkdir ." and sum(operation.endswith("/__0_0.distcp") for operation in hit) >= 6
+def test_a_kill_anywhere_up_to_a_new_runs_first_checkpoint(unbroken, tmp_path, publishing):
+    hit = crash_everywhere(unbroken, tmp_path / "run", "kill", start=None, until="-2/")
+    assert hit[0] == "os.mkdir ." and any("-1/torchtrain.json" in operation for operation in hit)

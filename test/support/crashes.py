@@ -12,6 +12,7 @@ the first write to each open file, which is cut off half way. What a C library o
 
 import builtins
 import errno
+import gc
 import io
 import itertools
 import os
@@ -40,6 +41,7 @@ def crash_at(n, how, work, folder, *, reads=False):
     with tempfile.TemporaryFile(buffering=0) as report:
         if not (child := os.fork()):
             try:
+                gc.freeze()  # or a collection would copy all of the parent's pages
                 _watch(os.path.realpath(folder), _Trap(n, how, report), reads)
                 report.write(pickle.dumps(_attempt(work)))
             finally:

@@ -81,7 +81,7 @@ class TensorWriter:
 
         ends, facts = peers.at_own_pace(task, lambda: write_shards(folder / _file_of(peers.rank), shards()))
         files = {_file_of(peers.rank): facts}
-        written = [(name, *_box(x), end) for (name, x), end in zip(own.items(), ends, strict=True)]
+        written = [(name, *box, end) for (name, box), end in zip(_boxes(own).items(), ends, strict=True)]
         if peers.any((wholes, written) != self._indexed)[0]:
             self._indexed = None
             everyones = {_file_of(rank): theirs for rank, theirs in enumerate(peers.to_first(written))}
@@ -155,8 +155,8 @@ class SavedTensors:
 
     def _fill(self, tensors: dict[str, Tensor]) -> None:
         by_file: dict[str, list[tuple[int, int, ReadItem]]] = defaultdict(list)
-        for name, x in tensors.items():
-            box = ChunkStorageMetadata(*map(torch.Size, _box(x)))
+        for name, (offsets, shape) in _boxes(tensors).items():
+            box = ChunkStorageMetadata(torch.Size(offsets), torch.Size(shape))
             items = create_read_items_for_chunk_list(name, self._entries[name], [box]) if box.sizes.numel() else []
             if sum(math.prod(item.lengths) for item in items) != box.sizes.numel():
                 raise DamagedCheckpoint(f"{self.folder / INDEX} lacks a part of {name}")
@@ -228,9 +228,16 @@ def _broadcast(x: Any, axis: int, coordinate: int) -> None:
         shard.copy_(sent)
 
 
-def _box(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The offsets and shape of this rank's shard."""
-    return tuple(shard_offsets(x)), tuple(own_shard(x).shape)
+def _boxes(tensors: dict[str, Tensor]) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The offsets and shape of this rank's shard of each. Offsets are slow to work out, and most layers are alike."""
+    known: dict[object, tuple[int, ...]] = {}
+    boxes = {}
+    for name, x in tensors.items():
+        kind = (x.shape, x.placements, x.device_mesh) if isinstance(x, DTensor) else x.shape
+        if kind not in known:
+            known[kind] = tuple(shard_offsets(x))
+        boxes[name] = known[kind], tuple(own_shard(x).shape)
+    return boxes
 
 
 def _part(x: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
