@@ -51,17 +51,17 @@ class Feed:
         self.fingerprints = fingerprints_of(self.corpus)
         validation = "" if self.corpus.validation is None else self.corpus.validation.fingerprint
         peers.check_same_data(self.fingerprints | {"validation data": validation})
-        saved, replaced = found.manifest if found else None, []
+        past, saved_size, replaced = None, None, []
         if found:
+            past, saved_size = found.manifest.progress, found.manifest.config.training.global_batch_size
             replaced = refuse_other_data(found.path, found.manifest, config, self.fingerprints, branch=branch)
             if any(found.manifest.fingerprints.get(data_key(step)) != REPLACED for step in replaced):
                 logger.warning(
                     "the data has changed since that checkpoint, so the new stage starts it in a fresh order"
                 )
             self.fingerprints |= dict.fromkeys(map(data_key, replaced), REPLACED)
-        saved_size = saved.config.training.global_batch_size if saved else None
         training.global_batch_size = training.sequences_a_step(dp // self._context_degree, saved_size)
-        self._course = Course(config, self.corpus, training.global_batch_size, saved and saved.progress, replaced)
+        self._course = Course(config, self.corpus, training.global_batch_size, past, replaced)
         self._timeline, training.steps = self._course.timeline, self._course.steps
         governing = [s for s in config.stages if s.global_batch_size and s.from_step <= self._timeline.taken + 1]
         if governing and saved_size not in (None, training.global_batch_size):
@@ -88,7 +88,8 @@ class Feed:
         assert samples is not None
         if len(samples.streams) == 1 and not corpus.also_held_out:
             return measure(batches(samples))
-        row, loss_sum, count = {}, 0.0, 0
+        row: Figures = {}
+        loss_sum, count = 0.0, 0
         sources = [(samples, i) for i in range(len(samples.streams))] + [(each, 0) for each in corpus.also_held_out]
         for each, i in sources:
             figures = measure(batches(each, source=i))
