@@ -1,11 +1,13 @@
 """What is measured, and the command that runs it on each trainer."""
 
 import json
+import platform
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchtrain.config.model import FLAVORS, LlamaConfig
+from torchtrain.runtime import malloc
 
 HERE = Path(__file__).parent
 
@@ -13,7 +15,7 @@ HERE = Path(__file__).parent
 @dataclass(frozen=True)
 class Workload:
     shape: LlamaConfig
-    batch: int | None  # None: the largest that each trainer fits
+    batch: int
     seq_len: int
     dp: int = 1
     tp: int = 1
@@ -25,7 +27,9 @@ WORKLOADS = {
     "B": Workload(LlamaConfig(dim=768, n_layers=12, n_heads=12, hidden_dim=2048, vocab_size=32000), 4, 1024),
     "C-dp": replace(_A, dp=2),
     "C-tp": replace(_A, tp=2),
-    "GPU": Workload(FLAVORS["llama3-1B"], batch=None, seq_len=4096),
+    "GPU": Workload(FLAVORS["llama3-1B"], batch=4, seq_len=4096),
+    # For rehearsing that one on a CPU.
+    "toy": Workload(replace(FLAVORS["debugmodel"], dim=64, n_heads=4, n_kv_heads=2, tie_embeddings=True), 2, 64),
 }
 
 
@@ -64,6 +68,8 @@ class Job:
             return [*train, *(f"--{key}={value}" for key, value in flags.items())]
         job = sizes | {name: getattr(work, name) for name in ("batch", "seq_len", "dp", "tp")}
         job |= {name: getattr(self, name) for name in ("compile", "steps", "device", "precision")}
+        tuned = self.device == "cpu" and platform.libc_ver()[0] == "glibc"
+        job["mallopt"] = list(malloc._TRAINING.items()) * tuned
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         launcher = [*torchrun, f"--nproc-per-node={self.n_processes}"] if self.n_processes > 1 else []
         script = HERE / "peers" / f"run_{self.trainer}.py"

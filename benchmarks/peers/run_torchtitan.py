@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import importlib.util
-import json
 import os
 import sys
 from types import SimpleNamespace
@@ -12,9 +11,9 @@ from unittest import mock
 import torch
 import torch._dynamo  # before the adapter, so that torch itself never sees the stand-in device
 import torch.distributed as dist
+from handover import job, start_training
 from torch.distributed.fsdp import FSDPModule
 
-job = json.loads(sys.argv[1])
 for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}.items():
     os.environ.setdefault(name, str(value))  # one process needs no torchrun, and should not pay for its start
 
@@ -66,10 +65,19 @@ def train_on_random_tokens() -> None:
     from torchtitan.models import llama3
     from torchtitan.protocols.train_spec import register_train_spec
 
+    class Model(llama3.Transformer):
+        def init_weights(self, *arguments, **options) -> None:
+            super().init_weights(*arguments, **options)
+            if job["tie_embeddings"]:  # its Llama cannot tie, and tied any earlier they would come apart
+                assert job["dp"] * job["tp"] == 1, "a sharded model cannot be tied this late"
+                self.tok_embeddings.weight = self.output.weight
+            start_training(self)
+
     sizes = {key: job[key] for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size")}
     # It rounds 8/3 x dim up to a multiple of this, which gives hidden_dim itself.
     shape = llama3.TransformerModelArgs(**sizes, multiple_of=job["hidden_dim"])
     changes = {"build_dataloader_fn": RandomTokens, "build_tokenizer_fn": None, "state_dict_adapter": None}
+    changes["model_cls"] = Model
     if job["tp"] > 1 and job["compile"]:
         changes["parallelize_fn"] = parallelize_for_compiled_tp
     register_train_spec("peer", dataclasses.replace(llama3.get_train_spec(), model_args={"peer": shape}, **changes))

@@ -3,15 +3,13 @@
 Takes the JSON that compare.py writes. Several processes use DistributedDataParallel.
 """
 
-import json
 import os
-import sys
 
 import torch
 import torch.distributed as dist
+from handover import job, start_training
 from transformers import LlamaConfig, LlamaForCausalLM
 
-job = json.loads(sys.argv[1])
 device = torch.device(job["device"], int(os.environ.get("LOCAL_RANK", 0))) if job["device"] == "cuda" else "cpu"
 if job["device"] == "cuda":
     torch.cuda.set_device(device)
@@ -29,6 +27,7 @@ config = LlamaConfig(
 )
 with torch.device(device):
     model = LlamaForCausalLM(config)
+start_training(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 if job["compile"]:
     model.compile()

@@ -63,7 +63,7 @@ def scratch_folder(config: JobConfig, crew: Crew) -> Iterator[Path]:
     try:
         for is_my_turn in (crew.own.rank == 0, crew.own.rank > 0 and crew.own.local_rank == 0):
             if is_my_turn and not (scratch / "tokens.npy").exists():
-                _write_data(scratch)
+                write_data(scratch)
             crew.gather(None)
         yield scratch
     finally:
@@ -71,7 +71,7 @@ def scratch_folder(config: JobConfig, crew: Crew) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write_data(scratch: Path) -> None:
+def write_data(scratch: Path) -> None:
     """Random ids, the low ones commoner so that there is something to learn, in documents of about 200."""
     tokenizer, random = ByteTokenizer({}, {}), np.random.RandomState(0)
     ids = np.where(random.rand(_N_TOKENS) < 0.005, tokenizer.eos_id or 0, random.zipf(1.3, _N_TOKENS) % 256)
