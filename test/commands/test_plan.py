@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,10 @@ from support.runs import ROOT, as_file, run, small
 
 from torchtrain import load_config, train
 from torchtrain.cli import main
+from torchtrain.commands.plan.cluster import Cluster
+from torchtrain.commands.plan.command import job_of
+from torchtrain.commands.plan.rows import fits
+from torchtrain.commands.plan.speed import step_seconds
 from torchtrain.config.keys import KEYS
 from torchtrain.config.model import FLAVORS
 from torchtrain.launch.local import _status
@@ -20,7 +25,8 @@ from torchtrain.runtime.program import program
 
 CONFIGS = ROOT / "train_configs"
 LLAMA_7B, LLAMA_70B = CONFIGS / "llama_7b.toml", CONFIGS / "llama_70b.toml"
-A100 = ("--gpu-type", "a100-80gb")
+LLAMA3_8B = CONFIGS / "llama3_8b.toml"
+A100, H100 = ("--gpu-type", "a100-80gb"), ("--gpu-type", "h100")
 GIB, PARAMETERS_7B = 2**30, 6_738_415_616
 
 
@@ -97,9 +103,84 @@ def test_flags_keep_a_batch_size_that_followed_the_micro_batch(plan):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("node", [4, 8, 16])
-def test_the_recommendation_gathers_weights_within_a_node(plan, node):
-    best = marked(plan(LLAMA_7B, "--gpus", 160, *A100, "--gpus-per-node", node), "recommended")
+def test_on_a_slow_network_the_recommendation_gathers_weights_within_a_node(plan, node):
+    best = marked(plan(LLAMA_7B, "--gpus", 160, *A100, "--gpus-per-node", node, "--network", 3), "recommended")
     assert node % (160 // best["replicas"]) == 0
+
+
+def speed_of(flavor, seq_len, gpus, rows, gpu_type="h100", tp=1, mode="none"):
+    """Tokens a second on each GPU, with `rows` sequences for each."""
+    config = load_config(LLAMA3_8B, {"model.flavor": flavor, "training.seq_len": seq_len})
+    job = replace(job_of(config, gpus).on_mesh(gpus // tp, tp), replicas=1, activation_checkpoint=mode)
+    return rows * seq_len / step_seconds(job.with_batch(1, rows * tp), Cluster.of(gpus, 8, gpu_type, None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["none", "selective"])
+def test_speeds_have_the_ratios_that_torchtitan_published(mode):
+    on_8, on_128, with_tp = (
+        speed_of("llama3-8B", 8192, n, 2, tp=tp, mode=mode) for n, tp in [(8, 1), (128, 1), (64, 8)]
+    )
+    print(on_8, on_128 / on_8, with_tp / on_8)
+    assert [on_128 / on_8, with_tp / on_8] == pytest.approx([6514 / 6667, 4378 / 6667], abs=0.1)
+
+
+@pytest.mark.slow
+def test_speed_follows_the_gpus_type():
+    on_h100, on_a100 = (speed_of("llama3-1B", 4096, 1, 4, gpu_type) for gpu_type in ("h100", "a100-80gb"))
+    assert on_h100 == pytest.approx(55_000, rel=0.1)  # OLMo-core's figure for a 1B model
+    assert on_h100 / on_a100 == pytest.approx(989 / 312, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpus", [8, 128])
+def test_8b_on_h100s_takes_no_tensor_parallelism(plan, gpus):
+    assert marked(plan(LLAMA3_8B, "--gpus", gpus, *H100), "recommended")["tp"] == 1
+
+
+def test_a_roomy_layout_wins_a_near_tie_but_not_against_a_clearly_faster_one(plan):
+    def best(gib, batch):
+        flags = ("--training.global_batch_size", batch, "--training.seq_len", 4096, "--gpu-memory", gib)
+        return marked(plan("--gpus", 1, *flags), "recommended")
+
+    # Two micro-batches of 32 are hardly slower than one of 64. For one sequence, the only way out is to recompute.
+    for batch, expected in ((64, 32), (1, 1)):
+        free = best(1000, batch)
+        tight = best(1.01 * free["peak_bytes"] / 0.85 / GIB, batch)
+        assert free["micro_batch"] == batch and (tight["micro_batch"], tight["activation_checkpoint"]) == (
+            expected,
+            "none",
+        )
+
+
+@pytest.mark.slow
+def test_a_budget_of_tokens_gives_days_disk_and_host_memory(plan):
+    flags = (LLAMA_7B, "--gpus", 160, *A100, "--training.tokens", "2T")
+    row = marked(plan(*flags), "recommended")
+    assert 0 <= row["tokens"] - 2e12 < 640 * 2048
+    assert row["estimated_days"] == pytest.approx(184_320 / 160 / 24, rel=0.25)  # Llama 2 7B's A100 hours for 2T
+    assert row["token_disk_bytes"] == pytest.approx(2 * 2e12, rel=0.1)
+    assert row["checkpoint_bytes"] == 12 * PARAMETERS_7B and row["checkpoint_disk_bytes"] == 4 * 12 * PARAMETERS_7B
+    assert row["save_host_bytes"] == pytest.approx(12 * PARAMETERS_7B * row["replicas"] / 20)
+    assert re.search(r"time: [\d.]+ days .* an estimate.*\n  disk: .*\n  host memory: ", plan(*flags, text=True))
+    assert marked(plan(LLAMA_7B, "--gpus", 160, "--gpu-memory", 79))["estimated_days"] is None
+
+
+def test_the_largest_stage_is_planned_and_all_stages_are_counted(plan, tmp_path):
+    (staged := tmp_path / "staged.toml").write_text("[[stages]]\nfrom_step = 7\nseq_len = 4096\nglobal_batch_size = 1")
+    row = marked(plan(staged, "--gpus", 1, *A100))
+    alone = marked(plan("--gpus", 1, *A100, "--training.seq_len", 4096, "--training.global_batch_size", 1))
+    assert row["peak_bytes"] == alone["peak_bytes"] and row["tokens"] == 6 * 8 * 256 + 4 * 4096
+    assert load_config(staged, row["flags"]).training.global_batch_size == 8
+
+
+@pytest.mark.slow
+def test_a_long_sequence_is_split_with_context_parallelism_where_tp_cannot_use_the_gpus(plan):
+    flags = ("--gpus", 8, *H100, "--model.n_kv_heads=1", "--model.n_heads=8", "--model.n_layers=1", "--gpus-per-node=2")
+    flags += ("--training.seq_len=262144", "--training.global_batch_size=1")
+    best = marked(plan(*flags), "recommended")
+    assert best["cp"] > 1 and best["cp"] == best["dp"] and best["sent_bytes"]["cp"] > 0
+    assert marked(plan(*flags, *best["flags"]))["peak_bytes"] == best["peak_bytes"]
 
 
 @pytest.mark.slow
@@ -124,13 +205,19 @@ def test_where_nothing_fits_it_names_the_fewest_gpus_that_would(plan):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
-def test_a_shipped_config_fits_the_hardware_that_its_header_names(plan, config):
+def test_a_shipped_config_is_the_recommendation_on_the_hardware_that_its_header_names(plan, config):
     header = config.read_text().partition("\n\n")[0]
-    if not (named := re.search(r"sized for (\d+) or more (\d+) GB GPUs", header)):
-        assert re.search("CPU|cores", config.read_text()) and "GB" not in header
+    if not (named := re.search(r"--gpus (\d+) --gpu-type ([\w-]+)", header)):
+        assert "GB" not in header
         return
-    for gpus in (int(named[1]), 2 * int(named[1]), 160, 512):
-        assert marked(plan(config, "--gpus", gpus, "--gpu-type", f"a100-{named[2]}gb"))["fits"]
+    rows = plan(config, "--gpus", named[1], "--gpu-type", named[2])
+    row, settings = marked(rows), load_config(config)
+    assert row["recommended"] and row["fits"], marked(rows, "recommended")["flags"]
+    readers = row["dp"] // row["cp"]
+    assert row["micro_batches"] * row["micro_batch"] * readers == settings.training.global_batch_size  # no padding
+    if least := re.search(r"sized for (\d+) or more (\d+) GB GPUs", header):
+        for gpus in (int(least[1]), 2 * int(least[1]), 160, 512):
+            assert fits(job_of(settings, gpus), Cluster.of(gpus, 8, f"a100-{least[2]}gb", None))
 
 
 @pytest.mark.slow
@@ -158,6 +245,7 @@ def test_the_shape_comes_from_a_local_model_or_run_or_the_tokenizers_size(plan, 
         ("--gpus 8 --gpu-type gtx-1080", "--gpu-memory GIB"),
         ("--gpus 8 --gpu-memory nan", "such as 48"),
         ("--gpus 8 --gpu-memory 85899345920", "in GiB"),
+        ("--gpus 8 --gpu-type h100 --network 0", "in GB/s"),
         ("--gpus 8 --gpu-type H100 --rank 1", "Add --simulate"),
         ("--gpus 8 --gpu-type h100 --simulate --rank 8", "0 to 7"),
         ("--gpus 7 --gpu-type h100 --simulate --parallelism.tensor_parallel_degree 2", "does not divide"),

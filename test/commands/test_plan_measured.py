@@ -1,7 +1,5 @@
 """The plan against real runs on gloo ranks, and against simulations of large jobs."""
 
-import json
-import sys
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,10 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support.runs import ROOT, as_file, run, small
+from support.runs import ROOT, as_file, small
 
-from torchtrain import train
-from torchtrain.commands.plan.command import model_shape
+from torchtrain import load_config, train
+from torchtrain.cli import main
+from torchtrain.commands.plan.command import job_of, model_shape
 from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import Measurement
 from torchtrain.commands.plan.memory import memory, traffic
@@ -28,6 +27,12 @@ KEYS = {
     "tp": "parallelism__tensor_parallel_degree",
     "replicas": "parallelism__data_parallel_replicate_degree",
     "reshard": "parallelism__reshard_after_forward",
+    "cp": "parallelism__context_parallel_degree",
+    "family": "model__name",
+    "window": "model__sliding_window",
+    "pattern": "model__window_pattern",
+    "lora": "lora__rank",
+    "optimizer": "optimizer__name",
     "mode": "training__activation_checkpoint",
     "precision": "training__precision",
     "seq_len": "training__seq_len",
@@ -45,6 +50,9 @@ RUNS = {
     "dp 2, tied, large vocabulary": (2, dict(tied=True, vocabulary=4000)),
     "tp 2, bfloat16, accumulated": (2, dict(tp=2, precision="bfloat16", micro=2, vocabulary=4000, seq_len=31)),
     "dp 2 in 2 replicas, documents": (2, dict(replicas=2, documents=True, mode="selective")),
+    "dp 2, Muon": (2, dict(optimizer="Muon", seq_len=16)),
+    "dp 2, LoRA, bfloat16": (2, dict(lora=4, precision="bfloat16", seq_len=32)),
+    "cp 2": (2, dict(cp=2)),
     "dp 4, uneven batch": (4, dict(batch=9, micro=2, precision="bfloat16")),
     "dp 4, weights kept": (4, dict(reshard=False, seq_len=16)),
     "dp 4 in 2 replicas, accumulated": (4, dict(replicas=2, batch=12, micro=1, mode="full", seq_len=16)),
@@ -111,7 +119,7 @@ def train_measured(config):
 def assert_planned(job, peak, sent):
     print(f"peak {memory(job).peak / peak - 1:+.1%}; bytes sent {sent}, planned {traffic(job)}")
     assert memory(job).peak == pytest.approx(peak, rel=PEAK)
-    assert traffic(job) == pytest.approx(sent, rel=TRAFFIC, abs=SCALARS)
+    assert tuple(traffic(job)) == pytest.approx(tuple(sent), rel=TRAFFIC, abs=SCALARS)
 
 
 @pytest.mark.slow
@@ -158,33 +166,60 @@ def test_the_plan_follows_an_edit_of_the_model(tmp_path_factory, monkeypatch, na
     assert unedited != pytest.approx(simulated.peak_bytes, rel=2 * PEAK)
 
 
-def plan_and_simulate(folder, config, gpus, *flags):
-    command = [sys.executable, "-m", "torchtrain", "plan", config, "--gpus", gpus, "--gpu-type", "a100-80gb"]
-    status, output = run([*command, "--simulate", *flags], folder)
-    assert status == 0, output
-    return output
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "gpus", "rank", "n_layers"),
+    [("llama_7b", 160, 0, None), ("llama_7b", 160, 159, 4), ("llama_70b", 512, 0, 6)],
+)
+def test_the_plan_foretells_a_simulated_cluster(name, gpus, rank, n_layers):
+    job = job_of(load_config(ROOT / f"train_configs/{name}.toml", {"model.n_layers": n_layers}), gpus)
+    job = job.with_batch(min(2, job.n_micro_batches), job.rows)
+    simulated = simulate(job, rank)
+    assert_planned(job, simulated.peak_bytes, simulated.traffic(job))
+    groups = {job.shards, job.replicas, job.tp, job.dp, gpus} - {1}
+    assert {each["ranks"] for each in simulated.by_axis(job)} == groups
+
+
+@pytest.mark.slow
+def test_simulated_activations_of_the_long_context_config_fall_as_one_over_cp():
+    """What a rank gains in a step with each further block, which is nearly all activations."""
+    gained = {}
+    for cp in (1, 2, 4, 8):
+        keys = {"parallelism.context_parallel_degree": cp, "parallelism.tensor_parallel_degree": 1}
+        configs = (
+            load_config(ROOT / "train_configs/llama3_8b_128k.toml", keys | {"model.n_layers": n}) for n in (2, 3)
+        )
+        shallow, deep = (job_of(config, 64).with_batch(1, 1) for config in configs)
+        gained[cp] = simulate(deep, 0).peak_bytes - simulate(shallow, 0).peak_bytes
+    print(gained)
+    assert [size * cp / gained[1] for cp, size in gained.items()] == pytest.approx([1] * 4, rel=0.15)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "gpus", "rank"), [("llama_7b", 160, 0), ("llama_7b", 160, 159), ("llama_70b", 512, 0)]
+    ("n_ranks", "settings"),
+    [
+        (8, dict(cp=8, mode="none")),
+        (8, dict(cp=2, tp=2, mode="selective")),
+        (4, dict(cp=4, mode="full", micro=2)),
+        (16, dict(tp=8)),  # above the KV heads
+        (2, dict(family="gemma3", window=100, pattern="SSF")),
+        (4, dict(lora=8, tp=2, seq_len=128)),
+    ],
+    ids=str,
 )
-def test_the_plan_foretells_a_simulated_cluster(tmp_path, name, gpus, rank):
-    output = plan_and_simulate(tmp_path, ROOT / f"train_configs/{name}.toml", gpus, "--rank", rank, "--json")
-    (row,) = (row for row in json.loads(output) if "simulation" in row)
-    measured = row["simulation"]
-    print(row["peak_bytes"], measured["peak_bytes"], row["sent_bytes"], measured["sent_bytes"])
-    assert row["configured"] and row["fits"] and measured["rank"] == rank
-    assert row["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=PEAK)
-    assert row["sent_bytes"] == pytest.approx(measured["sent_bytes"], rel=TRAFFIC)
-    assert {each["ranks"] for each in measured["collectives"]} == {row["dp"], row["tp"], gpus} - {1}
+def test_the_plan_foretells_a_simulation_with_each_feature(tmp_path, n_ranks, settings):
+    job = job_of(config_of(tmp_path, **dict(precision="bfloat16", seq_len=2048, batch=8) | settings), n_ranks)
+    simulated = simulate(job, 0)
+    assert_planned(job, simulated.peak_bytes, simulated.traffic(job))
 
 
 @pytest.mark.slow
-def test_a_simulation_prints_its_gaps_and_collectives_and_takes_no_memory(tmp_path):
+def test_a_simulation_prints_its_gaps_and_collectives_and_takes_no_memory(tmp_path, capsys):
     # This vocabulary makes a terabyte of each chunk of logits.
     config = config_of(tmp_path, tp=2, replicas=20, seq_len=2**12, batch=80 * 5, micro=1, vocabulary=2**27)
-    lines = plan_and_simulate(tmp_path, as_file(config), 160, "--rank", 77).split("The real step")[1].splitlines()
+    main(["plan", str(as_file(config)), "--gpus=160", "--gpu-type=a100-80gb", "--simulate", "--rank=77"])
+    lines = capsys.readouterr().out.split("The real step")[1].splitlines()
     assert "rank 77 of 160" in lines[0] and "2 of its 5 micro-batches" in lines[0]
     peak, *sent = (line.split() for line in lines[2:6])
     assert float(peak[1]) > 1000 and abs(float(peak[-1].rstrip("%"))) < 100 * PEAK

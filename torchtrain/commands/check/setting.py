@@ -76,7 +76,7 @@ def _share(kind: str, folder: Path) -> None:
 
 
 def host_memory(subject: Subject) -> str:
-    crew, (_, staged) = subject.crew, _needs(subject)
+    crew, (_, _, staged) = subject.crew, _needs(subject)
     free = crew.run(_free_memory, size=crew.n_devices)
     on_node = Counter(crew.hosts[rank] for rank in range(crew.n_devices))
     need = [staged * on_node[crew.hosts[rank]] for rank in range(crew.n_devices)]
@@ -106,9 +106,8 @@ def _free_memory(root: Path = Path("/")) -> int:
 
 
 def disk_space(subject: Subject) -> str:
-    saved, _ = _needs(subject)
+    saved, count, _ = _needs(subject)
     free = subject.crew.run_alone(_free_disk, subject.scratch)
-    count = checkpoints_on_disk(subject.config)
     text = f"{_gib(free)} free in {subject.scratch.parent}; {_job_name(subject)} has up to {count} x {_gib(saved)}"
     if free < count * saved:
         raise Failed(f"{text} of checkpoints. Change job.dump_folder, or lower checkpoint.keep_latest_k")
@@ -119,8 +118,8 @@ def _free_disk(folder: Path) -> int:
     return shutil.disk_usage(folder).free
 
 
-def _needs(subject: Subject) -> tuple[int, int]:
-    """The bytes of a checkpoint, and of a rank's copy in host memory."""
+def _needs(subject: Subject) -> tuple[int, int, int]:
+    """The bytes of a checkpoint, how many are kept, and the bytes of a rank's copy in host memory."""
     if not subject.config.checkpoint.enable:
         raise Skipped("checkpoint.enable = false")
     if "needs" not in subject.known:
@@ -129,9 +128,9 @@ def _needs(subject: Subject) -> tuple[int, int]:
     return subject.known["needs"]
 
 
-def _checkpoint_bytes(config: JobConfig, n_ranks: int) -> tuple[int, int]:
+def _checkpoint_bytes(config: JobConfig, n_ranks: int) -> tuple[int, int, int]:
     job = job_of(config, n_ranks)
-    return saved_bytes(job), staged_bytes(job)
+    return saved_bytes(job), checkpoints_on_disk(config, job), staged_bytes(job)
 
 
 def _job_name(subject: Subject) -> str:

@@ -1,5 +1,6 @@
 """From a config and a cluster to the rows of a plan, printed."""
 
+import gc
 import json
 import sys
 from dataclasses import replace
@@ -12,9 +13,12 @@ from torchtrain.checkpoint.named import checkpoint_at
 from torchtrain.commands.plan import report
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.measure import Traffic
 from torchtrain.commands.plan.memory import memory, traffic
-from torchtrain.commands.plan.rows import cost, fewest_gpus, fits, largest_micro_batch, layouts, recommend
+from torchtrain.commands.plan.rows import fewest_gpus, fits, largest_micro_batch, layouts, recommend
 from torchtrain.commands.plan.simulate import simulate
+from torchtrain.commands.plan.speed import step_seconds
+from torchtrain.commands.plan.totals import totals
 from torchtrain.config import JobConfig
 from torchtrain.config.degrees import check_vocabulary
 from torchtrain.config.model import LlamaConfig
@@ -26,18 +30,27 @@ _SIMULATED_MICRO_BATCHES = 2
 
 
 def plan(config: JobConfig, cluster: Cluster, *, simulated_rank: int | None = None, as_json: bool = False) -> None:
+    gc.freeze()  # or the collector would walk all of torch's objects again and again, for a quarter of the time
+    try:
+        _plan(config, cluster, simulated_rank, as_json)
+    finally:
+        gc.unfreeze()
+
+
+def _plan(config: JobConfig, cluster: Cluster, simulated_rank: int | None, as_json: bool) -> None:
     job = job_of(config, cluster.gpus)
     own = _layout(job) if config.parallelism.data_parallel_degree in (-1, job.dp) else None
     if simulated_rank is not None:
         _check_simulation(config, job, simulated_rank, cluster.gpus)
-    jobs, best = layouts(job, cluster.gpus), recommend(job, cluster)
+    jobs, best = layouts(job, cluster.gpus, cluster), recommend(job, cluster)
     if best and _layout(best) not in map(_layout, jobs):
         jobs.insert(0, best)
-    least = cost(best, cluster) if best else min(cost(each, cluster) for each in jobs)
+    least = step_seconds(best, cluster) if best else min(step_seconds(each, cluster) for each in jobs)
     rows = [
         _row(each, cluster)
+        | totals(config, each, cluster)
         | {
-            "estimated_relative_time": cost(each, cluster) / least,
+            "estimated_relative_time": step_seconds(each, cluster) / least,
             "configured": _layout(each) == own,
             "recommended": best is not None and _layout(each) == _layout(best),
             "flags": _flags(each, config),
@@ -46,7 +59,13 @@ def plan(config: JobConfig, cluster: Cluster, *, simulated_rank: int | None = No
     ]
     verdict = report.recommendation(rows) if best else report.nothing_fits(cluster, fewest_gpus(job, cluster))
     if not as_json:
-        print(report.heading(config, job, cluster), report.table(rows), report.notes(config, job), verdict, sep="\n\n")
+        print(
+            report.heading(config, job, cluster),
+            report.table(rows),
+            report.notes(config, job, cluster),
+            verdict,
+            sep="\n\n",
+        )
     elif not best:
         print(verdict, file=sys.stderr)
     if simulated_rank is not None:
@@ -84,7 +103,7 @@ def model_shape(config: JobConfig) -> LlamaConfig:
 
 
 def _layout(job: Job) -> dict[str, Any]:
-    keys = ("dp", "tp", "replicas", "activation_checkpoint")
+    keys = ("dp", "tp", "cp", "replicas", "activation_checkpoint")
     return {key: getattr(job, key) for key in keys} | {"micro_batch": job.rows, "micro_batches": job.n_micro_batches}
 
 
@@ -94,8 +113,12 @@ def _row(job: Job, cluster: Cluster) -> dict[str, Any]:
         **{f"{name}_bytes": size for name, size in memory(job)._asdict().items()},
         "fits": fits(job, cluster),
         "largest_micro_batch": largest_micro_batch(job, cluster),
-        "sent_bytes": traffic(job)._asdict(),
+        "sent_bytes": _by_axis(traffic(job)),
     }
+
+
+def _by_axis(sent: Traffic) -> dict[str, int]:
+    return {axis: size for axis, size in sent._asdict().items() if size or axis != "cp"}
 
 
 def _flags(job: Job, config: JobConfig) -> list[str]:
@@ -105,17 +128,19 @@ def _flags(job: Job, config: JobConfig) -> list[str]:
         "training.activation_checkpoint": job.activation_checkpoint,
         "training.micro_batch_size": job.rows,
     }
+    if job.cp > 1 or config.parallelism.context_parallel_degree > 1:
+        values["parallelism.context_parallel_degree"] = job.cp
     if config.parallelism.data_parallel_degree != -1:
         values["parallelism.data_parallel_degree"] = job.dp
     if config.training.global_batch_size is None:  # it would follow the micro-batch
-        values["training.global_batch_size"] = job.batch_size
+        values["training.global_batch_size"] = job.first_batch_size
     return [f"--{key}={value}" for key, value in values.items()]
 
 
 def _check_simulation(config: JobConfig, job: Job, rank: int, gpus: int) -> None:
     if not 0 <= rank < gpus:
         raise UserError(f"--rank {rank} is not one of the job's ranks, 0 to {gpus - 1}.")
-    config.parallelism.dp_size(gpus)
+    config.parallelism.fitted(gpus)  # raises if they cannot fit
     job.shape.check_tensor_parallel_degree(job.tp)
     check_vocabulary(job.shape.vocab_size, job.tp)
 
@@ -127,7 +152,7 @@ def _simulation(job: Job, rank: int) -> dict[str, Any]:
         "rank": rank,
         "micro_batches": job.n_micro_batches,
         "peak_bytes": measured.peak_bytes,
-        "sent_bytes": measured.traffic(job)._asdict(),
-        "planned_sent_bytes": traffic(job)._asdict(),
+        "sent_bytes": _by_axis(measured.traffic(job)),
+        "planned_sent_bytes": _by_axis(traffic(job)),
         "collectives": measured.by_axis(job),
     }

@@ -1,15 +1,20 @@
 """What decides a step's memory and traffic."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from torchtrain.config import JobConfig
-from torchtrain.config.degrees import share
+from torchtrain.config.degrees import divisors, share
 from torchtrain.config.model import LlamaConfig
 from torchtrain.config.schema import ActivationCheckpoint, Precision
+from torchtrain.config.stages import largest_stage
 
 # No trace depends on these, or it takes them from the job's own fields.
-_LAYOUT: Any = {"parallelism": True, "training": {"global_batch_size", "micro_batch_size", "activation_checkpoint"}}
+_LAYOUT: Any = {
+    **dict.fromkeys(("parallelism", "checkpoint", "lr_scheduler", "metrics"), True),
+    "training": {"global_batch_size", "micro_batch_size", "activation_checkpoint", "steps", "tokens", "epochs"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +24,11 @@ class Job:
     shape: LlamaConfig = field(hash=False)
     seq_len: int
     batch_size: int
+    first_batch_size: int = field(compare=False)  # before any stage changes it
     micro_batch_size: int  # the limit; `rows` is what a rank takes
     dp: int
     tp: int
+    cp: int
     replicas: int
     activation_checkpoint: ActivationCheckpoint
     reshard: bool
@@ -30,25 +37,46 @@ class Job:
 
     @classmethod
     def of(cls, config: JobConfig, shape: LlamaConfig, n_ranks: int, device: str = "cuda") -> Self:
-        """The config as it stands. Its degrees need not fit `n_ranks`."""
-        training, degrees = config.training, config.parallelism
-        dp = share(n_ranks, degrees.tensor_parallel_degree)
-        batch_size = training.sequences_a_step(dp)
+        """The config's largest stage. Its tp need not divide `n_ranks`."""
+        degrees = config.parallelism
+        tp = degrees.tensor_parallel_degree
+        dp = share(n_ranks, tp)
+        readers = dp // _lowered(degrees.context_parallel_degree, dp)
+        first_batch_size, config = config.training.sequences_a_step(readers), largest_stage(config, readers)
+        training = config.training
+        batch_size = training.sequences_a_step(readers)
         return cls(
             config=config,
             settings=config.model_dump_json(exclude=_LAYOUT),
             shape=shape,
             seq_len=training.seq_len,
             batch_size=batch_size,
+            first_batch_size=first_batch_size,
             micro_batch_size=training.micro_batch_size or batch_size,
             dp=dp,
-            tp=degrees.tensor_parallel_degree,
+            tp=tp,
+            cp=degrees.context_parallel_degree,
             replicas=degrees.data_parallel_replicate_degree,
             activation_checkpoint=training.activation_checkpoint,
             reshard=degrees.reshard_after_forward,
             precision="bfloat16" if training.precision == "auto" else training.precision,
             device=device,
-        )
+        ).on_mesh(dp, tp)
+
+    def on_mesh(self, dp: int, tp: int) -> Self:
+        """Replicas and cp are lowered until they fit, as in training."""
+        mesh = replace(self, dp=dp, tp=tp, replicas=_lowered(self.replicas, dp))
+        return mesh.at_configured_cp
+
+    @property
+    def cp_degrees(self) -> list[int]:
+        return [cp for cp in divisors(self.dp) if cp <= max(1, self.shape.n_heads // self.tp)]
+
+    @property
+    def at_configured_cp(self) -> Self:
+        wanted = self.config.parallelism.context_parallel_degree
+        cp = 1 if wanted == 1 else max(cp for cp in self.cp_degrees if cp <= wanted)
+        return self if cp == self.cp else replace(self, cp=cp)
 
     @property
     def shards(self) -> int:
@@ -63,19 +91,29 @@ class Job:
     def itemsize(self) -> int:
         return 4 if self.precision == "float32" else 2
 
-    @property
+    @cached_property
     def unsharded(self) -> Self:
         """What all layouts of this job have in common."""
-        return replace(self, dp=1, tp=1, replicas=1, batch_size=1, micro_batch_size=1, activation_checkpoint="none")
+        alone = {"dp": 1, "tp": 1, "cp": 1, "replicas": 1, "batch_size": 1, "micro_batch_size": 1}
+        return replace(self, activation_checkpoint="none", **alone)  # type: ignore[arg-type]
+
+    @property
+    def positions(self) -> int:
+        """Of each sequence, on a rank."""
+        return share(self.seq_len, self.cp)
+
+    @property
+    def own_sequences(self) -> int:
+        return share(self.batch_size, self.dp // self.cp)
 
     @property
     def n_micro_batches(self) -> int:
-        return share(share(self.batch_size, self.dp), self.micro_batch_size)
+        return share(self.own_sequences, self.micro_batch_size)
 
     @property
     def rows(self) -> int:
         """Of each micro-batch, on every rank: one that is short of rows pads."""
-        return share(share(self.batch_size, self.dp), self.n_micro_batches)
+        return share(self.own_sequences, self.n_micro_batches)
 
     def as_config(self) -> JobConfig:
         config = self.config.model_copy(deep=True)
@@ -83,8 +121,12 @@ class Job:
         training.precision, training.activation_checkpoint = self.precision, self.activation_checkpoint
         training.global_batch_size, training.micro_batch_size = self.batch_size, self.rows
         degrees.data_parallel_degree, degrees.data_parallel_replicate_degree = -1, self.replicas
-        degrees.tensor_parallel_degree = self.tp
+        degrees.tensor_parallel_degree, degrees.context_parallel_degree = self.tp, self.cp
         return config
 
     def with_batch(self, n_micro_batches: int, rows: int) -> Self:
-        return replace(self, batch_size=n_micro_batches * rows * self.dp, micro_batch_size=rows)
+        return replace(self, batch_size=n_micro_batches * rows * self.dp // self.cp, micro_batch_size=rows)
+
+
+def _lowered(degree: int, dp: int) -> int:
+    return max(divisor for divisor in divisors(dp) if divisor <= degree)

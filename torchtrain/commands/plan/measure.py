@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -21,9 +22,10 @@ from torchtrain.torch_private import (
     tree_leaves,
 )
 
-_KINDS = {"gather": "all-gather", "scatter": "reduce-scatter", "reduce": "all-reduce"}
+_KINDS = {"gather": "all-gather", "scatter": "reduce-scatter", "reduce": "all-reduce", "all_to_all": "all-to-all"}
 # These hand on a collective's result, where their fake versions would copy it.
 _SAME_MEMORY = {"_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd"}
+_IN_PLACE = {getattr(torch.ops.aten, name) for name in ("add_", "addcmul_", "copy_", "fill_", "mul_", "scatter_add_")}
 
 
 class Traffic(NamedTuple):
@@ -32,6 +34,7 @@ class Traffic(NamedTuple):
     tp: int
     dp: int
     replicas: int
+    cp: int = 0
 
 
 def sent(kind: str, n_ranks: int, whole_bytes: Any) -> Any:
@@ -68,11 +71,22 @@ class FakeFloats(_PlainOps):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.name() in _SAME_MEMORY:
             return args[0]
+        if args and isinstance(args[0], FakeTensor):  # half of all calls, which need nothing of the slow fake mode
+            if op.is_view:
+                return self._view(op, *args, **kwargs)
+            if op.overloadpacket in _IN_PLACE:
+                return args[0]
         fake = any(isinstance(x, FakeTensor) for x in tree_leaves(args))
         if not fake and kwargs.get("device") == torch.device("cpu"):  # a new tensor, whose type a dry run tells
             fake = op(*args, **kwargs | {"device": torch.device("meta")}).is_floating_point()
         with self._fake if fake else nullcontext():
             return op(*args, **kwargs)
+
+    def _view(self, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        twin = torch.empty(0, dtype=x.dtype, device="meta")
+        views = op(twin.set_(x.untyped_storage(), x.storage_offset(), x.size(), x.stride()), *args, **kwargs)
+        fake = partial(FakeTensor, self._fake, device=torch.device("cpu"))
+        return fake(views) if torch.is_tensor(views) else list(map(fake, views))
 
 
 class Measurement(_PlainOps):
@@ -91,8 +105,9 @@ class Measurement(_PlainOps):
         for x in tree_leaves(result):
             if type(x) in (Tensor, FakeTensor):
                 self.count(x.untyped_storage())
-        if (group := group_of(op, args)) is not None:
-            kind = next(kind for word, kind in _KINDS.items() if word in op.__name__)
+        # Muon's exchange, which a plan leaves out with the rest of the update, is the only one of another kind.
+        kind = next((kind for word, kind in _KINDS.items() if word in op.__name__), None)
+        if kind and (group := group_of(op, args)) is not None:
             whole = max(sum(x.nbytes for x in tree_leaves(part) if torch.is_tensor(x)) for part in (*args, result))
             self.collectives[kind, tuple(dist.get_process_group_ranks(group)), whole] += 1
         return result
@@ -103,7 +118,8 @@ class Measurement(_PlainOps):
         calls: Counter[tuple[str, str, int, int]] = Counter()
         for (kind, ranks, size), count in self.collectives.items():
             if len(ranks) > 1:
-                calls[strides.get((len(ranks), ranks[1] - ranks[0]), "dp"), kind, len(ranks), size] += count
+                axis = "cp" if kind == "all-to-all" else strides.get((len(ranks), ranks[1] - ranks[0]), "dp")
+                calls[axis, kind, len(ranks), size] += count
         keys = ("axis", "kind", "ranks", "bytes", "calls")
         return [dict(zip(keys, (*call, count), strict=True)) for call, count in sorted(calls.items())]
 

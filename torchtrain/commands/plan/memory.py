@@ -2,13 +2,14 @@
 
 import math
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import Traffic, sent
-from torchtrain.commands.plan.trace import outline, trace
+from torchtrain.commands.plan.trace import Stage, outline, trace
 from torchtrain.config.degrees import share
 from torchtrain.models.loss import CHUNK_TOKENS
 
@@ -44,11 +45,17 @@ def _units(job: Job) -> tuple[dict[str, _Unit], _Unit]:
     return units, _Unit(*np.dot([copies[name] for name in units], [*units.values()]).tolist())
 
 
-def memory(job: Job) -> Memory:
-    stages, (units, total) = trace(job).stages, _units(job.with_batch(1, 1))
+def _traced(job: Job, rough: bool) -> tuple[list[Stage], float, dict[str, _Unit], _Unit]:
+    """The stages, how many of their sequences a micro-batch is, and the units. `rough` scales the config's cp."""
+    like = job.at_configured_cp if rough else job
+    return trace(like).stages, job.rows * job.positions / like.positions, *_units(like.with_batch(1, 1))
+
+
+def memory(job: Job, *, rough: bool = False) -> Memory:
+    stages, rows, units, total = _traced(job, rough)
     fsdp, accumulates, root = job.dp > 1, job.n_micro_batches > 1, units[""]
-    chunk = min(job.rows * job.seq_len, CHUNK_TOKENS[job.device])
-    scale = np.array([1, job.rows, chunk, -(accumulates and not fsdp)])  # added to earlier gradients, new ones go
+    chunk = min(job.rows * job.positions, CHUNK_TOKENS[job.device])
+    scale = np.array([1, rows, chunk, -(accumulates and not fsdp)])  # added to earlier gradients, new ones go
     earlier = total.gradients if fsdp else sum(stage.copies * stage.live[-1, 3] for stage in stages)
     live = total.weights + total.moments + earlier * accumulates + root.gathered
     # Forward frees each unit's weights but the last's, and backward gathers them again, one unit ahead.
@@ -79,12 +86,23 @@ def memory(job: Job) -> Memory:
     return Memory(*total[:3], round(activations), round(peak))
 
 
-def traffic(job: Job) -> Traffic:
+def traffic(job: Job, *, rough: bool = False) -> Traffic:
     """An all-gather and a reduce-scatter of one size cost the same, so they are added up."""
-    stages, (units, total) = trace(job).stages, _units(job.with_batch(1, 1))
-    tp = round(sum(stage.copies * stage.sent @ (1, job.rows, job.rows * job.seq_len, 0) for stage in stages))
-    last = next(stage.unit for stage in stages if stage.backward and stage.unit)
-    again = (total.gathered - units[""].gathered - units[last].gathered) * job.reshards
+    stages, rows, units, total = _traced(job, rough)
+    tp = round(sum(stage.copies * stage.sent @ (1, rows, job.rows * job.positions, 0) for stage in stages))
+    backward = [stage for stage in stages if stage.backward and stage.unit]
+    again = sum((stage.copies - (i == 0)) * units[stage.unit].gathered for i, stage in enumerate(backward))
+    again *= job.reshards  # all that backward needs, but the last unit of forward
     dp = round(sent("all-gather", job.shards, total.gathered + again + total.reduced))
     replicas = round(sent("all-reduce", job.replicas, total.gradients))
-    return Traffic(tp * job.n_micro_batches, dp * job.n_micro_batches, replicas)
+    return Traffic(tp * job.n_micro_batches, dp * job.n_micro_batches, replicas, _traded(job))
+
+
+def _traded(job: Job) -> int:
+    """cp trades positions for heads: q, k and v, then the output, and both again in backward or to recompute them."""
+    heads, kv_heads = job.shape.n_heads // job.tp, share(job.shape.kv_heads, job.tp)
+    edges, group = [heads * rank // job.cp for rank in range(job.cp + 1)], heads // kv_heads
+    read = sum(share(end, group) - first // group for first, end in pairwise(edges))  # some go to several ranks
+    numbers = job.n_micro_batches * job.rows * job.positions * 2 * (heads + read) * job.shape.head_dim
+    passes = 3 if job.activation_checkpoint == "full" else 2
+    return round(sent("all-to-all", job.cp, numbers * job.itemsize * passes * job.shape.n_layers))

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtrain.builder import build_model
 from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import FakeFloats, Measurement, replaced
-from torchtrain.models import Llama
+from torchtrain.models import Llama, attention, loss
 from torchtrain.models.loss import CHUNK_TOKENS
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims
@@ -42,15 +42,25 @@ def fake_rank(job: Job, rank: int = 0) -> Iterator[DeviceMesh]:
     """The mesh is on the CPU, since a torch without CUDA cannot even fake a GPU, but kernels keep what a GPU's do."""
     with fake_process_group(rank, job.dp * job.tp), ExitStack() as stack:
         if job.device == "cuda":
-            stack.enter_context(fused_norm_on_cpu())
-        if job.device == "cuda" and (job.config.data.mask_documents or job.precision == "float32"):
-            attend = partial(_with_repeated_heads, F.scaled_dot_product_attention)
-            stack.enter_context(replaced(F, "scaled_dot_product_attention", attend))
+            _keep_what_a_gpu_keeps(job, stack)
         yield ParallelDims(job.dp, job.tp, job.dp * job.tp).build_mesh("cpu")
 
 
+def _keep_what_a_gpu_keeps(job: Job, stack: ExitStack) -> None:
+    stack.enter_context(fused_norm_on_cpu())
+    has_flash = job.precision != "float32"
+    is_varlen = job.config.data.mask_documents or job.shape.sliding_window
+    if not has_flash or (is_varlen and not attention._FLASH_GROUPS_HEADS):
+        attend = partial(_with_repeated_heads, F.scaled_dot_product_attention)
+        stack.enter_context(replaced(F, "scaled_dot_product_attention", attend))
+    if has_flash:  # for which a window is one call, as no window is
+        stack.enter_context(replaced(attention, "_banded", lambda q, k, v, *_: attention.causal_attention(q, k, v)))
+    if torch.__version__ >= "2.12":  # the head's gradient is added up in place
+        stack.enter_context(replaced(loss, "_add_product", lambda *_: None))
+
+
 def _with_repeated_heads(attend: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
-    """Of CUDA's attention kernels, only the plain 16-bit one takes grouped heads."""
+    """Of CUDA's attention kernels, only the 16-bit ones take grouped heads."""
     k, v = (x if x.size(1) == q.size(1) else x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
     return attend(q, k, v, *args, **kwargs)
 

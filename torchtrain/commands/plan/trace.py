@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
-from itertools import count, groupby
+from itertools import accumulate, count, groupby
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from torchtrain.commands.plan.layout import Job
-from torchtrain.commands.plan.measure import FakeFloats, Measurement, sent
+from torchtrain.commands.plan.measure import FakeFloats, Measurement, replaced, sent
 from torchtrain.commands.plan.simulate import fake_batch, fake_rank, loss_chunk, meta_model, optimizer_of
 from torchtrain.config.degrees import divisors
 from torchtrain.config.schema import ActivationCheckpoint
+from torchtrain.parallelisms import parallelize
 from torchtrain.parallelisms.reductions import local
 from torchtrain.training.batch import call_model
 
 # By unit: each parameter's shape on a tp rank, and the bytes per number of its weight, gradient and state.
 Parameters = dict[str, list[tuple[torch.Size, np.ndarray]]]
+_PARTS = np.eye(4)
 
 
 class Stage(NamedTuple):
@@ -43,10 +45,13 @@ class Trace(NamedTuple):
 
 class Outline(NamedTuple):
     n_parameters: int
-    flops_per_token: int
+    product_flops: int  # for a token, as `mfu` counts them
+    attention_flops: int
     short: Job  # with as few blocks as include one of each kind
     copies: dict[str, int]  # how many of the whole model's FSDP units each unit of the short one stands for
+    sizes: dict[str, np.ndarray]  # by parameter, the bytes per number of its weight, gradient and state
     saved_bytes: int  # of a checkpoint
+    largest_bytes: int  # of a tensor in it
 
 
 @cache
@@ -54,61 +59,67 @@ def outline(job: Job) -> Outline:
     """`job` is an `unsharded` one. Blocks are of one kind if they print alike and have like parameters."""
     with fake_rank(job) as mesh:
         model = meta_model(job, mesh)
-    kinds = [repr((block, [(p.shape, p.requires_grad) for p in block.parameters()])) for block in model.layers]
-    totals = sum(p.numel() for p in model.parameters()), model.flops_per_token(job.seq_len)
-    blocks = Counter(map(kinds.index, kinds))
+        state = optimizer_of(model, job).state_dict()["state"]
+    sizes, saved = {}, 0
+    for name, p in model.named_parameters():
+        moments = sum(x.nbytes for x in state.get(name, {}).values() if x.ndim)
+        sizes[name] = np.array([p.itemsize, p.itemsize * p.requires_grad, moments / p.numel()])
+        saved += p.nbytes * p.requires_grad + moments
+    largest = max((p.nbytes for p in model.parameters() if p.requires_grad), default=0)
+    # A block before which nothing trains passes no gradient back, and so keeps and sends less.
+    trains = (any(p.requires_grad for p in part.parameters()) for part in (model.tok_embeddings, *model.layers))
+    kinds = [
+        repr((block, [(p.shape, p.requires_grad) for p in block.parameters()], passes_back))
+        for block, passes_back in zip(model.layers, accumulate(trains, max), strict=False)
+    ]
+    blocks, products = Counter(map(kinds.index, kinds)), model.flops_per_token(0)
+    totals = sum(p.numel() for p in model.parameters()), products, model.flops_per_token(job.seq_len) - products
     short = replace(job, shape=replace(job.shape, n_layers=max(blocks) + 1))
     with fake_rank(replace(short, dp=2)) as mesh:
         units = [name for name, module in meta_model(short, mesh).named_modules() if isinstance(module, FSDPModule)]
     copies = {unit: blocks[int(unit.split(".")[1])] if unit.startswith("layers.") else 1 for unit in units}
-    with fake_rank(short) as mesh:
-        parameters = _parameters(meta_model(short, mesh), short, copies)
-    saved = sum(copies[unit] * shape.numel() * sizes[1:].sum() for unit in units for shape, sizes in parameters[unit])
-    return Outline(*totals, short, copies, round(saved))
+    return Outline(*totals, short, copies, sizes, saved, largest)
 
 
 def trace(job: Job) -> Trace:
     """FSDP is left out, so that one trace serves any dp, replicas and micro-batch."""
-    return _traces(job.unsharded, job.tp, job.dp > 1 and job.precision != "float32")[job.activation_checkpoint]
+    # The table's modes are traced together, so that DTensor works out each operator's sharding only once.
+    modes = get_args(ActivationCheckpoint) if job.cp == job.at_configured_cp.cp else (job.activation_checkpoint,)
+    fsdp_casts = job.dp > 1 and job.precision != "float32"
+    return _traces(job.unsharded, job.tp, job.cp, fsdp_casts, modes)[job.activation_checkpoint]
 
 
 @cache
-def _traces(job: Job, tp: int, fsdp_casts: bool) -> dict[str, Trace]:
-    """All modes on one mesh, so that DTensor works out each operator's sharding only once."""
-    short, copies = outline(job).short, outline(job).copies
-    with fake_rank(replace(short, tp=tp)) as mesh:
-        jobs = {mode: replace(short, activation_checkpoint=mode) for mode in get_args(ActivationCheckpoint)}
-        return {mode: _record(meta_model(each, mesh), each, copies, fsdp_casts) for mode, each in jobs.items()}
+def _traces(job: Job, tp: int, cp: int, fsdp_casts: bool, modes: tuple[ActivationCheckpoint, ...]) -> dict[str, Trace]:
+    whole = outline(job)
+    short = replace(whole.short, dp=cp, tp=tp, cp=cp)
+    with fake_rank(short) as mesh, replaced(parallelize, "apply_fsdp", lambda model, *_, **__: model):
+        jobs = {mode: replace(short, activation_checkpoint=mode) for mode in modes}
+        return {mode: _record(meta_model(each, mesh), each, whole, fsdp_casts) for mode, each in jobs.items()}
 
 
-def _parameters(model: Any, job: Job, copies: dict[str, int]) -> Parameters:
-    parameters: Parameters = {unit: [] for unit in copies}
-    state = optimizer_of(model, job).state_dict()["state"]
+def _record(model: Any, job: Job, whole: Outline, fsdp_casts: bool) -> Trace:
+    parameters: Parameters = {unit: [] for unit in whole.copies}
     for name, p in model.named_parameters():
-        moments = sum(local(x).nbytes for x in state.get(name, {}).values() if x.ndim) / local(p).numel()
-        unit = max((unit for unit in copies if not unit or name.startswith(f"{unit}.")), key=len)
-        parameters[unit].append((local(p).shape, np.array([p.itemsize, p.itemsize * p.requires_grad, moments])))
-    return parameters
-
-
-def _record(model: Any, job: Job, copies: dict[str, int], fsdp_casts: bool) -> Trace:
-    parameters = _parameters(model, job, copies)
+        unit = max((unit for unit in whole.copies if not unit or name.startswith(f"{unit}.")), key=len)
+        parameters[unit].append((local(p).shape, whole.sizes[name]))
     if fsdp_casts:
         model.to(getattr(torch, job.precision))
     with FakeFloats():
-        recorder = _Recorder(model.to_empty(device="cpu"), copies, job.seq_len)
+        recorder = _Recorder(model.to_empty(device="cpu"), whole.copies, job)
         batch = fake_batch(job, recorder.rows)
         with loss_chunk(recorder.chunk), recorder.counting(model.parameters()):
             call_model(model, batch).objective.backward()
-    return Trace(recorder.stages(copies), parameters)
+    return Trace(recorder.stages(whole.copies), parameters)
 
 
 class _Recorder(Measurement):
     """Tells from a tensor's size what it grows with, as `rows` and `chunk` are numbers that divide no fixed size."""
 
-    def __init__(self, model: nn.Module, units: dict[str, int], seq_len: int) -> None:
+    def __init__(self, model: nn.Module, units: dict[str, int], job: Job) -> None:
         super().__init__()
-        sizes = [8 * seq_len, *(8 * local(p).numel() for p in model.parameters())]
+        seq_len = job.positions
+        sizes = [8 * seq_len, 8 * job.seq_len, *(8 * local(p).numel() for p in model.parameters())]
         primes = (n for n in count(11) if len(divisors(n)) == 2)
         self.rows = next(n for n in primes if all(size % n and size % (n * seq_len - 1) for size in sizes))
         self.chunk = self.rows * seq_len - 1
@@ -123,13 +134,15 @@ class _Recorder(Measurement):
 
     def parts(self, size: int) -> np.ndarray:
         part = 1 if size % self.rows == 0 else 2 if size % self.chunk == 0 else 0
-        return np.eye(4)[part] * size / (1, self.rows, self.chunk)[part]
+        return _PARTS[part] * (size / (1, self.rows, self.chunk)[part])
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before = self.live() + self._gradients
         self.collectives.clear()
         result = super().run(op, args, kwargs)
-        sends = (sent(kind, len(ranks), self.parts(size)) for kind, ranks, size in self.collectives)
+        sends = (
+            sent(kind, len(ranks), self.parts(size)) for kind, ranks, size in self.collectives if kind != "all-to-all"
+        )
         self._operators.append((self._stage, before, self.live() + self._gradients, sum(sends, np.zeros(4))))
         return result
 
