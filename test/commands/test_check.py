@@ -1,13 +1,16 @@
 """`torchtrain check` passes a working machine, and names the faults that are planted in its ranks."""
 
+import json
 import os
 import signal
+import sys
 import time
 from functools import partial
 
 import psutil
 import pytest
 import torch
+from support.runs import ROOT, TORCHRUN, run
 
 from torchtrain import UserError
 from torchtrain.commands.check import health, setting
@@ -221,3 +224,27 @@ def test_every_part_passes_on_this_gpu(checked):
     results = checked(device="cuda", n_processes=4)
     assert not {name: result for name, result in results.items() if result.startswith("fail")}
     assert all(result.startswith("pass") for name, result in results.items() if name.startswith(("promise", "kernels")))
+
+
+@pytest.mark.slow
+def test_the_command_proves_a_machine_that_has_few_packages(tmp_path):
+    (absent := tmp_path / "absent").mkdir()
+    for name in ("sentencepiece", "tensorboard", "safetensors", "tokenizers", "transformers", "pytest", "hypothesis"):
+        (absent / f"{name}.py").write_text(f"raise ModuleNotFoundError('No module named {name}', name='{name}')")
+    command = [sys.executable, "-m", "torchtrain", "check", "--job.device=cpu"]
+    status, output = run(command, tmp_path, PYTHONPATH=f"{absent}{os.pathsep}{ROOT}")
+    assert status == 0, output
+    assert [line.split(":")[0] for line in output.splitlines() if line.startswith("skip")] == ["skip  config"]
+
+
+@pytest.mark.slow
+def test_under_a_launcher_rank_0_reports_for_all_and_a_failure_is_the_exit_status(tmp_path):
+    only = [f"--only={name}" for name in ("versions", "disk space", "shared folder", "bandwidth")]
+    huge = ["--model.dim=65536", "--model.n_layers=200", "--model.hidden_dim=500000", "--job.device=cpu"]
+    status, output = run(
+        [*TORCHRUN, "--nproc-per-node=2", "-m", "torchtrain", "check", "--json", *only, *huge], tmp_path
+    )
+    results, _ = json.JSONDecoder().raw_decode(output[output.index("[\n  {") :])
+    assert status == 1 and output.count("pass  setting: versions") == 1, output
+    assert [result["status"] for result in results] == ["pass", "fail", "pass", "pass"]
+    assert all(result.keys() == {"name", "status", "detail"} for result in results) and "2 rank" in results[0]["detail"]

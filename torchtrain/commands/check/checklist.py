@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -41,8 +43,10 @@ def parts(crew: Crew) -> list[Part]:
         Part("health: arithmetic", health.same_arithmetic),
         Part("health: bandwidth", health.bandwidth),
         *(Part(f"kernels: loss at {n:,} rows", partial(kernels.fused_loss, n), 180) for n in (128256, 50257)),
-        Part("kernels: causal attention", partial(kernels.attends, False)),
-        Part("kernels: attention within documents", partial(kernels.attends, True)),
+        Part("kernels: causal attention", partial(kernels.attends, False, False)),
+        Part("kernels: attention within documents", partial(kernels.attends, True, False)),
+        Part("kernels: attention within a window", partial(kernels.attends, False, True)),
+        Part("kernels: attention within both", partial(kernels.attends, True, True)),
         Part("kernels: compiled block", kernels.compiled_block, 400),
         Part("kernels: no host sync", kernels.no_host_sync),
         Part("promise: one process", promise.one_process),
@@ -69,7 +73,7 @@ def check(
     if gpus and not has_config:
         raise UserError("--gpus is the size of the job that a CONFIG describes. Name one, or use --nproc.")
     os.environ.update(malloc_variables())
-    with tempfile.TemporaryDirectory(prefix="torchtrain-check-") as logs:
+    with _term_as_interrupt(), tempfile.TemporaryDirectory(prefix="torchtrain-check-") as logs:
         crew = Crew(config.job.device, n_processes, Path(logs))
         chosen, results = _choose(parts(crew), only, crew), []
         with scratch_folder(config, crew) as scratch:
@@ -85,6 +89,16 @@ def check(
             print(json.dumps(results, indent=2) if as_json else _summary(results), flush=True)
         crew.leave()
     return results
+
+
+@contextmanager
+def _term_as_interrupt() -> Iterator[None]:
+    """So that a job that is cancelled removes its scratch folder."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _choose(everything: list[Part], only: Sequence[str], crew: Crew) -> list[Part]:

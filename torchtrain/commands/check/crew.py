@@ -20,7 +20,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchtrain.commands.check.rank_process import GLOO_ON_GPU, Outcome, RankProcess, sharing_variables
+from torchtrain.commands.check.rank_process import (
+    GLOO_ON_GPU,
+    Outcome,
+    RankProcess,
+    sharing_variables,
+    start_fork_server,
+)
 from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.runtime.device import device_type
 from torchtrain.runtime.environment import Ranks
@@ -51,6 +57,7 @@ class Crew:
         self._launches, self._exchanges, self._lost = count(), count(), ""
         self._store: dist.Store | None = None
         allow_many_sockets()
+        start_fork_server()
         if self.own.size == 1:
             self.size = self.local_size = n_processes or (self._gpus if self._gpus > 1 else _FEWEST_RANKS)
             return

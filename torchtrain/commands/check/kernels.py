@@ -37,11 +37,12 @@ _TOLERANCE, _BLOCK_TOLERANCE = 0.015, 0.05
 
 
 def fused_loss(n_rows: int, subject: Subject) -> str:
+    """A GPU runs the compiled form too. On a CPU, where that takes long, the compiled block's part covers it."""
     return _judge(subject.crew.run_alone(_loss_errors, subject.crew.device, n_rows), _TOLERANCE)
 
 
-def attends(documents: bool, subject: Subject) -> str:
-    return _judge(subject.crew.run_alone(_attention_errors, subject.crew.device, documents), _TOLERANCE)
+def attends(documents: bool, windowed: bool, subject: Subject) -> str:
+    return _judge(subject.crew.run_alone(_attention_errors, subject.crew.device, documents, windowed), _TOLERANCE)
 
 
 def attention_kernel(subject: Subject) -> str:
@@ -101,11 +102,13 @@ def _loss_errors(kind: str, n_rows: int) -> dict[str, float]:
         part = F.cross_entropy(x[start : start + 512] @ w.T, targets[start : start + 512], reduction="sum")
         part.backward()
         expected += part.detach()
-    total = loss.linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), targets)
-    total.backward()
-    names = ("the loss", "the input's gradient", "the weight's gradient")
-    found = dict(zip(names, (total, hidden.grad, weight.grad), strict=True))
-    return _errors(found, dict(zip(names, (expected, x.grad, w.grad), strict=True)))
+    wanted, errors = {"the loss": expected, "the input's gradient": x.grad, "the weight's gradient": w.grad}, {}
+    for backend in (None, "inductor")[: 2 if kind == "cuda" else 1]:
+        leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
+        total = loss.linear_cross_entropy(*leaves, targets, compile_backend=backend)
+        found = dict(zip(wanted, (total, *torch.autograd.grad(total, leaves)), strict=True))
+        errors |= {name + " when compiled" * bool(backend): error for name, error in _errors(found, wanted).items()}
+    return errors
 
 
 def _document_starts(rows: int, length: int) -> np.ndarray:
@@ -113,24 +116,26 @@ def _document_starts(rows: int, length: int) -> np.ndarray:
     return np.array(sorted({1, length // 3, length + length // 2 + 1, *range(0, rows * length + 1, length)}))
 
 
-def _attend(kind: str, documents: bool) -> tuple[list[Tensor], Tensor, Tensor]:
+def _attend(kind: str, documents: bool, window: int | None = None) -> tuple[list[Tensor], Tensor, Tensor]:
     """q, k and v with their gradients, the output, and the gradient that it got."""
     device, (rows, length, heads, kv_heads, size) = own_device(kind), _ATTENTION[kind]
     *qkv, slope = _random(device, *((rows, length, n, size) for n in (heads, kv_heads, kv_heads, heads)))
     starts = _document_starts(rows, length)
     attend = attention.DocumentAttention(starts, device) if documents else attention.causal_attention
-    out = attend(*(x.requires_grad_() for x in qkv))
+    out = attend(*(x.requires_grad_() for x in qkv), window=window)
     out.backward(slope)
     return qkv, out, slope
 
 
-def _attention_errors(kind: str, documents: bool) -> dict[str, float]:
-    qkv, out, slope = _attend(kind, documents)
+def _attention_errors(kind: str, documents: bool, windowed: bool) -> dict[str, float]:
+    window = _ATTENTION[kind][1] // 4 - 1 if windowed else None
+    qkv, out, slope = _attend(kind, documents, window)
     q, k, v = (x.detach().float().requires_grad_() for x in qkv)
     rows, length, heads, size = q.shape
     starts = _document_starts(rows, length) if documents else [0]
     document = torch.as_tensor(np.searchsorted(starts, np.arange(rows * length), "right")).view(rows, length)
     visible, expected = (document[:, :, None] == document[:, None, :]).tril().to(q.device), torch.zeros_like(q)
+    visible = visible.triu(1 - (window or length))
     for head in range(heads):
         group = head * k.size(2) // heads
         scores = (q[:, :, head] @ k[:, :, group].mT / size**0.5).where(visible, -torch.inf)

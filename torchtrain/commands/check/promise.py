@@ -26,7 +26,7 @@ FEATURES: dict[str, Keys] = {
 
 def meshes(n_ranks: int) -> dict[str, Keys | None]:
     """Each kind of mesh, with None where this many ranks cannot form it."""
-    degrees = [degree for degree in divisors(n_ranks) if 1 < degree <= _MOST_TP]
+    degrees = _tp_degrees(n_ranks)
     tp, replicas = "parallelism__tensor_parallel_degree", "parallelism__data_parallel_replicate_degree"
     return {
         "dp": {} if n_ranks > 1 else None,
@@ -39,6 +39,10 @@ def meshes(n_ranks: int) -> dict[str, Keys | None]:
     }
 
 
+def _tp_degrees(n_ranks: int) -> list[int]:
+    return [degree for degree in divisors(n_ranks) if 1 < degree <= _MOST_TP]
+
+
 def _richest_mesh(n_ranks: int) -> Keys:
     kinds = meshes(n_ranks)
     return (kinds["dp x tp"] or kinds["tp"] or {}) | {"training__activation_checkpoint": "none"}
@@ -47,7 +51,8 @@ def _richest_mesh(n_ranks: int) -> Keys:
 def _small_run(subject: Subject, **more: Any) -> Keys:
     """Sizes that no mesh divides evenly, packed documents, and a last micro-batch that is short."""
     n_ranks = subject.crew.size
-    kv_heads = math.lcm(2, *(degree for degree in divisors(n_ranks) if degree <= _MOST_TP))
+    degrees = _tp_degrees(n_ranks)
+    kv_heads = math.lcm(2, *degrees[:1], *degrees[-1:])
     shape = {"dim": 32 * kv_heads, "n_layers": 2, "n_heads": 2 * kv_heads, "n_kv_heads": kv_heads, "hidden_dim": 90}
     batch = {"steps": _STEPS, "seq_len": 37, "global_batch_size": n_ranks + 3, "micro_batch_size": max(2, n_ranks // 2)}
     keys = {f"model__{key}": value for key, value in shape.items()}
@@ -125,7 +130,11 @@ def _describe(config: JobConfig, subject: Subject) -> str:
     degrees = config.parallelism
     tp, cp = degrees.tensor_parallel_degree, degrees.context_parallel_degree
     replicas = degrees.data_parallel_replicate_degree
-    return f"dp {subject.crew.size // tp} x tp {tp}" + f" in {replicas} replicas" * (replicas > 1) + f", cp {cp}" * (cp > 1)
+    return (
+        f"dp {subject.crew.size // tp} x tp {tp}"
+        + f" in {replicas} replicas" * (replicas > 1)
+        + f", cp {cp}" * (cp > 1)
+    )
 
 
 def _compare(rows: Rows, expected: Rows, tolerance: float) -> str:

@@ -45,12 +45,18 @@ def sharing_variables(rank: int, n_gpus: int) -> dict[str, str]:
     }
 
 
+def start_fork_server() -> None:
+    """Ahead of the first part, whose time limit should not have to cover importing torch."""
+    _CONTEXT.set_forkserver_preload(_PRELOAD)
+    (first := _CONTEXT.Process()).start()
+    first.join()
+
+
 class RankProcess:
     def __init__(self, work: Callable[[], Any], variables: dict[str, str], log: Path) -> None:
         self._log = log
         self._outcome: Outcome | None = None
         self.pipe, theirs = _CONTEXT.Pipe(duplex=False)
-        _CONTEXT.set_forkserver_preload(_PRELOAD)
         self._process = _CONTEXT.Process(target=_serve, args=(work, os.environ | variables, log, theirs))
         self._process.start()
         self._pid = cast(int, self._process.pid)

@@ -46,8 +46,9 @@ def real_steps(subject: Subject) -> str:
     mfu = f"MFU {figures['mfu']:.1%}" if figures["mfu"] else "no MFU, as the device's peak is not known"
     what = "of tensors" if crew.device == "cuda" else "resident, with libraries"
     peak = f"peak {figures['peak'] / GIB:.2f} GiB {what}, where plan has {planned / GIB:.2f} GiB of tensors"
+    mesh = f"dp {job.dp} x tp {job.tp}" + f", cp {job.cp}" * (job.cp > 1)
     part = f" of its {whole.n_micro_batches}" * (job.n_micro_batches < whole.n_micro_batches)
-    text = f"{speed}; {mfu}; {peak}; dp {job.dp} x tp {job.tp}, {job.n_micro_batches}{part} micro-batch(es) a step"
+    text = f"{speed}; {mfu}; {peak}; {mesh}, {job.n_micro_batches}{part} micro-batch(es) a step"
     if crew.device == "cuda" and figures["peak"] * (1 - MARGIN) > planned:
         raise Failed(f"{text}. That is beyond plan's margin, so do not rely on what it says fits")
     return text
