@@ -131,6 +131,8 @@ UNTIDY = {
     "wrapped-tight.json": '{"rows": [\n' + ",\n".join(map(json.dumps, RECORDS)) + "\n]}",
     "from-jq.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "joined.jsonl": json_lines(RECORDS[:1]) + "\ufeff" + json_lines(RECORDS[1:2])[:-1] + json_lines(RECORDS[2:]),
+    "fenced.jsonl": f"```jsonl\n{json_lines(RECORDS)}```",
+    "fenced.json": f"```json\n{json.dumps(RECORDS, indent=1)}\n```\n",
     "commas.jsonl": json_lines(RECORDS).replace("}\n", "},\n"),
     "semicolon.csv": table(ROWS, delimiter=";"),
     "tabs.csv": table(ROWS, delimiter="\t"),

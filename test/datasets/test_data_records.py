@@ -63,6 +63,8 @@ HONOURED = {
         )
         for name, off in {"weight": 0, "loss": False, "loss_weight": 0.0, "training": False, "masked": True}.items()
     },
+    "an empty weight": ({"messages": [user(), assistant(weight=float("nan"))]}, ONE),
+    "lists as pandas writes them": ({"prompt": str([user()]), "completion": str([assistant()])}, ONE),
     "a true label": ({"prompt": "q", "completion": "a", "label": True}, ONE),
     "parts": (
         {"messages": [user([{"type": "text", "value": "q"}]), assistant([{"type": "output_text", "text": "a"}])]},
@@ -144,6 +146,8 @@ WARNED = {
         "rejected is not used",
     ),
     "choices": ({"question": "q", "answer": "a", "choices": ["a", "b"]}, ONE, "choices is not a part of the prompt"),
+    "tools as prose": ({"question": "q", "answer": "a", "tools": "a hammer"}, ONE, "tools is not a list"),
+    "a weight as prose": ({"question": "q", "answer": "a", "weight": "5 kg"}, ONE, "weight is not a number"),
     "a class label": ({"question": "q", "answer": "a", "label": 0}, ONE, "label is not used"),
     "a fraction": ({"messages": [user(), assistant(weight=0.5)]}, ONE, "a weight other than 0 or 1 is taken as 1"),
     "a weighted question": ({"messages": [user(weight=1), assistant()]}, ONE, "a turn that is not a response"),
@@ -189,7 +193,6 @@ def test_a_turn_with_no_weight_is_not_learnt_even_with_the_prompts(tmp_path):
         ({"messages": [user([{"type": "image", "value": "a.png"}]), assistant()]}, "a part of type 'image'"),
         ({"messages": [user(), assistant(weight="heavy")]}, "weight is 'heavy'"),
         ({"messages": [user(), assistant()], "loss_mask": [0, 1, 1]}, "a flag for each of the 2 turns"),
-        ({"messages": [user(), assistant()], "tools": "search"}, "tools is 'search'"),
         ({"instruction": "q", "output": "a", "history": ["p"]}, "history is not a list of"),
         ({"q": "q", "a": "a"}, r"among 'q', 'a'\. Set data.text_field .* data.prompt_field and data.response_field"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, r"labels\[0\] is 6, but input_ids\[0\] is 5.*not shifted"),
@@ -218,7 +221,7 @@ def test_token_ids_train_as_they_are(tmp_path, caplog):
     records = [
         {"input_ids": [9, 8, 7, 0], "labels": [-100, -100, 7, 0], "attention_mask": [1, 1, 1, 0]},
         {"input_ids": [6, 5], "labels": [-100, -100]},
-        {"input_ids": [1, 20, 30], "completion_mask": [0, 1, 1]},
+        {"input_ids": [1.0, 20.0, 30.0], "completion_mask": [0, 1, 1]},
     ]
     path = write(tmp_path / "a.jsonl", json_lines(records))
     window = samples_of(path).streams[0].read(0, 99)

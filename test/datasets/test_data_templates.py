@@ -175,6 +175,15 @@ UNUSUAL = {
         "{% endif %}{% endfor %}",
         "Q: Hi\nA:[[a</s>]]Q: Bye\nA:[[ b\n</s>]]",
     ),
+    "messages that are rebuilt, and two end tokens": (
+        "{% set ns = namespace(all=[]) %}{% for m in messages %}{% set ns.all = ns.all + [dict(role=m.role, "
+        "text='(' + m.content | trim + ')')] %}{% endfor %}{% for m in ns.all %}<User>{{ m.text }}<s></s>{% endfor %}",
+        "<User>(Hi)<s></s><User>([[a)<s></s>]]<User>(Bye)<s></s><User>([[b)<s></s>]]",
+    ),
+    "no generation prompt, but text at the end": (
+        "{% for m in messages %} {{ m.role }}={{ m.content | trim }}</s>{% endfor %} ",
+        " user=Hi</s> assistant=[[a</s>]] user=Bye</s> assistant=[[b</s>]] ",
+    ),
     "numbered headings": (
         "{% for m in messages %}{{ m.role }} {{ loop.index }}\n{{ m.content | trim }}</s>{% endfor %}",
         "user 1\nHi</s>assistant 2\n[[a</s>]]user 3\nBye</s>assistant 4\n[[b</s>]]",

@@ -34,9 +34,11 @@ _UNUSED = {
     "input_ids": 'input_ids is not used. Set data.text_field = "input_ids" to train on it',
     **{name: f"{name} is not a part of the prompt" for name in (*_INPUTS, "choices", "options")},
     **{name: f"{name} is not used" for name in (*_LABELS, *REASONING, "tool_calls", "seq_lengths", "train_on")},
+    **{name: f"{name} is not a list, so it is not used" for name in ("history", "tools", "functions")},
+    **{name: f"{name} is not a number, so it is not used" for name in _WEIGHTS},
 }
 # All that are read beside a record's prompt and response, apart from pictures and their like.
-OTHER_FIELDS = (*_SYSTEMS, "history", "labels", *_WEIGHTS, *_FOR_TEMPLATE, *_MASKS, *_UNUSED)
+OTHER_FIELDS = {*_SYSTEMS, "labels", *_FOR_TEMPLATE, *_MASKS, *_UNUSED}
 
 
 class Example(NamedTuple):
@@ -59,12 +61,14 @@ def read_example(row: Mapping[str, Any], main: Mapping[str, Any], options: ReadO
     if media := media_in(row):
         raise BadRecord(f"the record has {media!r}", ONLY_TEXT)
     reader = TurnReader(options.encoding)
-    others = filled(row, (name for name in OTHER_FIELDS if name not in map(plain, main)))
+    others = filled(row, OTHER_FIELDS)
+    for name in main:
+        others.pop(plain(name), None)
     if not _is_wanted(others, reader):
         return None
     turns = _main_turns(main, others, reader)
     opening = next((i for i, turn in enumerate(turns) if turn.message["role"] != "system"), len(turns))
-    if "history" in others:
+    if isinstance(parsed(others.get("history")), list):
         turns[opening:opening] = reader.history(others.pop("history"))
     if "loss_mask" in others:
         turns = _masked(turns, parsed(others.pop("loss_mask")), reader)
@@ -76,9 +80,10 @@ def read_example(row: Mapping[str, Any], main: Mapping[str, Any], options: ReadO
     for name in REASONING:
         if isinstance(others.get(name), str) and last.get("role") == "assistant" and "reasoning_content" not in last:
             last |= reasoning_fields(string(others.pop(name), name, options.encoding))
+    variables = _variables(others, options.encoding)
     notes = reader.notes + [_UNUSED[name] for name in others if name in _UNUSED]
     untrained = frozenset(i for i, turn in enumerate(turns) if not turn.is_trained)
-    return Example([turn.message for turn in turns], untrained, _variables(others, options.encoding), notes)
+    return Example([turn.message for turn in turns], untrained, variables, notes)
 
 
 def read_token_ids(row: Mapping[str, Any], value: Any) -> TokenIds:
@@ -103,7 +108,8 @@ def _is_wanted(others: dict[str, Any], reader: TurnReader) -> bool:
     """Takes the fields that it understands out of `others`. A label such as 3 or "spam" is a class, and stays."""
     flags = {name: str(others[name]).strip().lower() for name in _LABELS if isinstance(others.get(name), bool | str)}
     names = [name for name, flag in flags.items() if flag in ("true", "false")]
-    return all([reader.is_on(others.pop(name), name) for name in (*names, *_WEIGHTS) if name in others])
+    names += (name for name in _WEIGHTS if name in others and not is_blank(number(others[name])))
+    return all([reader.is_on(others.pop(name), name) for name in names])
 
 
 def _main_turns(main: Mapping[str, Any], others: dict[str, Any], reader: TurnReader) -> list[ReadTurn]:
@@ -157,27 +163,28 @@ def _masked(turns: list[ReadTurn], mask: Any, reader: TurnReader) -> list[ReadTu
     return [turn._replace(is_trained=False) if i in off else turn for i, turn in enumerate(turns)]
 
 
-def _variables(others: Mapping[str, Any], encoding: str | None) -> dict[str, Any]:
-    given = {name: parsed(others[name]) for name in _FOR_TEMPLATE if name in others}
+def _variables(others: dict[str, Any], encoding: str | None) -> dict[str, Any]:
+    """Takes the fields that go to the chat template out of `others`."""
+    if not (given := {name: parsed(others[name]) for name in _FOR_TEMPLATE if name in others}):
+        return {}
     variables = given.pop("chat_template_kwargs", {})
     if not isinstance(variables, dict):
         raise BadRecord(f"chat_template_kwargs is {describe(variables)}, not an object")
-    if isinstance(functions := given.pop("functions", None), list) and "tools" not in given:  # OpenAI's older name
-        given["tools"] = [{"type": "function", "function": function} for function in functions]
     if "enable_thinking" in given:
         given["enable_thinking"] = number(given["enable_thinking"]) != 0
-    if "tools" in given:
-        tools = given["tools"] = [given["tools"]] if isinstance(given["tools"], dict) else given["tools"]
-        if not isinstance(tools, list):
-            raise BadRecord(f"tools is {describe(tools)}, not a list of tool definitions")
-        given["tools"] = list(map(parsed, tools))
+    for name in ("functions", "tools"):  # OpenAI's older name, and its newer one
+        if isinstance(value := given.pop(name, None), list | dict):
+            del others[name]
+            tools = list(map(parsed, value if isinstance(value, list) else [value]))
+            variables["tools"] = tools if name == "tools" else [{"type": "function", "function": f} for f in tools]
     variables = {name: value for name, value in (variables | given).items() if not is_blank(value)}
     return json_data(variables, "a tool or a template's variable", encoding)
 
 
 def _integers(value: Any, name: str, length: int | None) -> list[int]:
     numbers = parsed(value)
-    if not isinstance(numbers, list) or not set(map(type, numbers)) <= {int, bool}:
+    types = set(map(type, numbers)) if isinstance(numbers, list) else {None}
+    if not types <= {int, bool, float} or (float in types and any(each % 1 != 0 for each in numbers)):
         raise BadRecord(f"{name} is not a list of integers")
     if length is not None and len(numbers) != length:
         raise BadRecord(f"{name} has {len(numbers):,} values, and input_ids {length:,}")

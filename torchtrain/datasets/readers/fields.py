@@ -1,7 +1,9 @@
 """The fields of a record or a turn, however their names are capitalised and their values spelt."""
 
+import ast
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +17,7 @@ from torchtrain.datasets.readers.faults import (
 )
 
 _MEDIA = {"image", "images", "image_url", "pixel_values", "video", "videos", "audio", "audios"}
+_MOST_PYTHON_CHARS = 1 << 20  # its parser takes a hundred times the text's size
 
 
 @lru_cache(maxsize=1024)
@@ -28,15 +31,15 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or (value.strip() if isinstance(value, str) else value) in ("", [], {})
 
 
-def filled(row: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Those of the named fields that `row` has and that are not blank, in the order of `names`."""
-    by_name = {plain(key): value for key, value in row.items()} | row
-    return {name: by_name[name] for name in names if name in by_name and not is_blank(by_name[name])}
+def filled(row: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
+    """Those of the named fields that `row` has and that are not blank."""
+    found = {plain(key): row.get(plain(key), value) for key, value in row.items() if plain(key) in names}
+    return {name: value for name, value in found.items() if not is_blank(value)}
 
 
 def media_in(row: Mapping[str, Any]) -> str | None:
     """The name of a field that holds a picture, a video or a sound."""
-    return next((key for key, value in row.items() if is_media(key) and not is_blank(parsed(value))), None)
+    return next((key for key, value in row.items() if is_media(key) and value and not is_blank(parsed(value))), None)
 
 
 def is_media(name: str) -> bool:
@@ -44,14 +47,15 @@ def is_media(name: str) -> bool:
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a string spells in JSON, as a CSV cell has to. Any other value as it is."""
+    """The list or object that a string spells, as a CSV cell has to: in JSON, or as pandas does. Else the value."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         if bad := too_many_values(value):
             raise bad
-        try:
+        with suppress(ValueError, RecursionError):
             return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
+        if value.startswith(("[{'", "[['")) and len(value) < _MOST_PYTHON_CHARS:
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return ast.literal_eval(value)
     return value
 
 

@@ -18,7 +18,8 @@ from torchtrain.datasets.readers.faults import (
 
 MAX_DEPTH = 100
 _BLOCK_CHARS = 1 << 20
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+_FENCE = r"```\w*+(?!\S)"  # Markdown's, around records that were copied from a page or a chat
+_BETWEEN_VALUES = re.compile(rf"(?:[\s,\ufeff\x1a]++|{_FENCE})*+")
 # An array; or an object whose first line ends by opening something, or does not close it and has a field below.
 _SPANS_LINES = re.compile(r'\s*+(\[|\{.*[\[{] *\n|\{(?!.*\}[ \t]*\n).*+\n\s*+"[^"\n]*+"\s*+:)')
 _TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
@@ -37,7 +38,7 @@ _decode = json.JSONDecoder(strict=False, object_pairs_hook=_unique).raw_decode  
 def read_json(text: IO[str]) -> Iterator[tuple[int, Any]]:
     """Each record, or a BadRecord, with the line on which it starts."""
     head = text.read(_BLOCK_CHARS)
-    return _values(head, text) if _SPANS_LINES.match(head) else _lines(head, text)
+    return _values(head, text) if _SPANS_LINES.match(head, _skip(head, 0)) else _lines(head, text)
 
 
 def _lines(head: str, text: IO[str]) -> Iterator[tuple[int, Any]]:

@@ -100,7 +100,11 @@ class TurnReader:
         # The template may read any other field, such as name or tool_call_id.
         others = {key: value for key, value in given.items() if value is not None and plain(key) not in _READ}
         message |= {key: value for key, value in others.items() if self._is_data(value)}
-        switches = [self.is_on(fields[name], name, off) for name, off in _SWITCHES.items() if name in fields]
+        switches = [
+            self.is_on(fields[name], name, off)
+            for name, off in _SWITCHES.items()
+            if name in fields and not is_blank(fields[name])
+        ]
         if switches and all(switches) and message["role"] != "assistant":
             self.notes.append(_NOT_A_RESPONSE)
         return ReadTurn(message, all(switches))

@@ -60,7 +60,7 @@ class TemplateFormat:
         from torchtrain.datasets.tokenizer.template import Template
 
         self._template, self._defaults = Template(source), defaults
-        self._specials = tokenizer.special_names
+        self._specials, self._eos = tokenizer.special_names, defaults["eos_token"]
         # Some tokenizers have added tokens for runs of spaces or line breaks, and those end no turn.
         tokens = sorted((name for name in (*tokenizer.specials, *tokenizer.added) if name.strip()), key=len)
         self._tokens = re.compile("|".join(map(re.escape, reversed(tokens))) or "(?!)")
@@ -122,7 +122,8 @@ class TemplateFormat:
                     headings.append(text[start:stop].partition(_OPEN)[0])
                     endings.append(text[start:stop].rpartition(_OPEN)[2])
                     prompt = self.render(before, variables, prompt=True).text
-                    if prompt.startswith(text[:start]) and prompt[start:]:
+                    has_prompt = prompt != self.render(before, variables).text
+                    if has_prompt and prompt.startswith(text[:start]) and prompt[start:]:
                         prompts.append(prompt[start:])
         usual = _Frame([], []) if previous == "user" else self._frame("user", options)
         return _Frame(prompts + headings + usual.openings, sorted(endings + usual.endings, key=len, reverse=True))
@@ -135,6 +136,8 @@ class TemplateFormat:
             tokens = [match for match in self._tokens.finditer(text, start, stop) if match.end() == stop]
             if tokens:
                 return stop, tokens[0][0]
+        elif self._eos and all(self._eos in each for each in endings):  # a template may close a turn with two tokens
+            return stop - len(ending) + ending.index(self._eos) + len(self._eos), self._eos
         elif match := self._specials.search(ending) or self._tokens.search(ending):
             return stop - len(ending) + match.end(), match[0]
         match = self._next_token.match(text, stop)  # written after the loop, or as the next turn's heading
@@ -145,6 +148,8 @@ class TemplateFormat:
     ) -> dict[int, tuple[int, int]]:
         """For a template with no loop that writes each turn: where marks put in the responses' text come out."""
         indices = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
+        if any("tool_calls" in turn for turn in turns):
+            raise BadRecord("tool calls need a chat template with a loop that writes each message", OTHER_TEMPLATE)
         marked = [dict(turn) for turn in turns]
         for i in indices:
             # Inside the outer white space, which the template may trim.

@@ -29,10 +29,12 @@ _MAX_INTEGER_BITS = 1 << 12
 # Methods and filters whose integer argument is the size of their result.
 _SIZED = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"}
 
+Span = tuple[int, int]
+
 
 class Rendered(NamedTuple):
     text: str
-    spans: dict[int, tuple[int, int]]  # for a message's index, what the template's loop wrote while it was there
+    spans: dict[int, Span]  # for a message's index, what the template's loop wrote while it was there
 
 
 class Template:
@@ -63,7 +65,7 @@ class Template:
             raise BadRecord(f"the chat template fails on these turns ({str(error)[:500]})") from None
         finally:
             _RUN.reset(reset)
-        return Rendered("".join(chunks), run.spans)
+        return Rendered("".join(chunks), run.spans())
 
 
 class _OverLimit(Exception):
@@ -75,9 +77,11 @@ class _Run:
 
     def __init__(self, messages: Sequence[Mapping[str, Any]]) -> None:
         self.length = 0
-        self.spans: dict[int, tuple[int, int]] = {}
         self._indices = {id(message): i for i, message in enumerate(messages)}
-        self._open: dict[int, tuple[int, int]] = {}  # for each loop, its message and where that one's output starts
+        self._responses = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        self._open: dict[int, tuple[int | None, int]] = {}  # for each loop, its message and where its output starts
+        self._written: list[tuple[int, Span]] = []
+        self._copies: dict[int, list[Span]] = {}  # for each loop, what it wrote for responses that the template rebuilt
         self._deadline = time.thread_time() + MAX_SECONDS  # processor time, so that a busy machine refuses nothing
 
     def check_time(self) -> None:
@@ -85,15 +89,24 @@ class _Run:
             raise _OverLimit(f"runs for more than {MAX_SECONDS:g} seconds")
 
     def reach(self, loop: int, item: Any) -> None:
-        """A loop goes on to `item`. Of the loops that pass over a message, the one that writes the most counts."""
+        """A loop goes on to `item`, or with None has ended."""
         self.check_time()
         if loop in self._open:
             index, start = self._open.pop(loop)
-            best_start, best_stop = self.spans.get(index, (0, 0))
-            if self.length - start > best_stop - best_start:
-                self.spans[index] = start, self.length
-        if id(item) in self._indices:
-            self._open[loop] = self._indices[id(item)], self.length
+            if index is None:
+                self._copies.setdefault(loop, []).append((start, self.length))
+            elif start < self.length:
+                self._written.append((index, (start, self.length)))
+        if id(item) in self._indices or (isinstance(item, dict) and item.get("role") == "assistant"):
+            self._open[loop] = self._indices.get(id(item)), self.length
+
+    def spans(self) -> dict[int, Span]:
+        """Of the loops that pass over a message, the one that writes the most counts."""
+        written = list(self._written)
+        for copies in self._copies.values():
+            if len(copies) == len(self._responses):
+                written += (pair for pair in zip(self._responses, copies, strict=True) if pair[1][0] < pair[1][1])
+        return dict(sorted(written, key=lambda pair: pair[1][1] - pair[1][0]))
 
 
 _RUN: ContextVar[_Run] = ContextVar("run")
