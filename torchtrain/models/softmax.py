@@ -47,7 +47,8 @@ class CompiledSoftmax:
             return
         at_target = (logits.gather(1, column) - self.top_logit).exp() * factor + by_target
         self._run(_scaled_exp, logits, self.top_logit, factor)
-        logits.scatter_(1, column, at_target.to(logits.dtype))
+        # Not scatter_, which on a CPU copies all of a 16-bit tensor to float32 and back.
+        logits[torch.arange(len(logits), device=logits.device)[:, None], column] = at_target.to(logits.dtype)
 
     def _run(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
         tensors = tuple(x.detach() for x in tensors)  # the compiler would also guard on what a view was cut from
