@@ -7,6 +7,9 @@ import itertools
 import os
 import shutil
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import numpy as np
@@ -161,3 +164,16 @@ def test_a_large_object_is_written_in_parts_and_only_if_all_of_it_is_there(bucke
     assert not list(bucket.iterdir()) and not server.requests
     remote.write_object("s3://data/a", lambda: [content] * 3)
     assert (bucket / "a").read_bytes() == content * 3
+
+
+def test_a_web_servers_file_is_read_unless_it_needs_ranges_that_the_server_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "RETRY_SECONDS", 0)
+    write(tmp_path / "web" / "a.jsonl", RECORDS), write(tmp_path / "web" / "large.jsonl", RECORDS * 20)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "web")) as web:
+        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
+        host, port = web.server_address
+        assert host == "127.0.0.1"
+        assert texts_of(f"http://{host}:{port}/a.jsonl") == TEXTS
+        with pytest.raises(TorchtrainError, match=r"large\.jsonl: its server does not send parts of a file"):
+            texts_of(f"http://{host}:{port}/large.jsonl")
+        web.shutdown()

@@ -292,3 +292,18 @@ def test_the_next_launch_sees_an_added_file_and_a_node_lists_its_own_disk(tmp_pa
     assert (listed("first"), listed("second")) == (["a.txt"], ["a.txt", "b.txt"])
     monkeypatch.chdir(write(tmp_path / "other node" / "data" / "a.txt", "a").parents[1])
     assert listed("second") == ["a.txt"]
+
+
+def test_one_ranks_error_is_every_ranks_and_rank_0_logs_what_is_left_out(tmp_path, cache, caplog):
+    def find(rank, launch):
+        with open_cache(None, rank, 3, launch) as shared:
+            return find_sources(str(tmp_path / "data"), DataSection(), "data.dataset", shared)
+
+    for rank in (1, 2):
+        with pytest.raises(UserError, match="there is no such file"):
+            find(rank, "first")
+        write(tmp_path / "data" / "a.jsonl", RECORDS), write(tmp_path / "data" / "b.png", "")
+    for rank, is_logged in [(1, True), (2, False), (0, True)]:
+        caplog.clear()
+        find(rank, "second")
+        assert ("b.png" in caplog.text) == is_logged

@@ -170,15 +170,13 @@ def test_a_changed_or_missing_file_is_one_message_that_names_it(out, name):
     path = max(folder.glob(name))
     content = path.read_bytes()
     harmed = [content[:200] + bytes([content[200] ^ 1]) + content[201:], content[:90], None]
-    for replacement in harmed[: 2 if name == "torchtrain-tokens.json" else 3]:
+    for replacement in harmed:
         shutil.rmtree("cache", ignore_errors=True)
         path.unlink() if replacement is None else path.write_bytes(replacement)
         with pytest.raises(TorchtrainError, match=f"{address}/{path.relative_to(folder)} is .*prepare --out"):
             tokens_of(corpus_of(address, tokenizer=None).train)
-    path.unlink(missing_ok=True)
-    if name != "torchtrain-tokens.json":
-        prepare(config_of("raw/text/0.jsonl"), out=address)
-        assert path.read_bytes() == content
+    prepare(config_of("raw/text/0.jsonl"), out=address)
+    assert path.read_bytes() == content
 
 
 def test_a_start_takes_the_same_few_operations_for_any_number_of_shards(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 KEY, SECRET = "dummy", "dummy-secret"
+_STALE = 0.01  # seconds until rclone sees what a test did to its folder. With 0 it keeps a core busy
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -24,7 +25,7 @@ class Relay(BaseHTTPRequestHandler):
         relay, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         relay.on_request(self.command, path)
-        time.sleep(relay.delay)
+        time.sleep(max(relay.delay, _STALE))
         upstream = http.client.HTTPConnection("127.0.0.1", relay.upstream)
         upstream.request(self.command, self.path, body, dict(self.headers))  # with its Host, which is signed
         answer = upstream.getresponse()
@@ -68,10 +69,15 @@ def serve_s3(folder):
     """The relay, with the environment pointing at it. Each folder in `folder` is a bucket."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = [f"--addr=127.0.0.1:{port}", f"--auth-key={KEY},{SECRET}", "--dir-cache-time=0s", "--config=/dev/null"]
-    command = [find_rclone(), "serve", "s3", str(folder), "--quiet", *options]
+    options = [
+        f"--addr=127.0.0.1:{port}",
+        f"--auth-key={KEY},{SECRET}",
+        f"--dir-cache-time={_STALE}s",
+        "--config=/dev/null",
+    ]
+    command = [find_rclone(), "serve", "s3", str(folder), "--quiet", "--buffer-size=0", *options]
     with (
-        subprocess.Popen(command, env={"HOME": str(folder)}, stderr=subprocess.DEVNULL) as server,
+        subprocess.Popen(command, env={"HOME": str(folder), "GOMAXPROCS": "1"}, stderr=subprocess.DEVNULL) as server,
         RelayServer(("127.0.0.1", 0), Relay) as relay,
         pytest.MonkeyPatch.context() as patch,
     ):

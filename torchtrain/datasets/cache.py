@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torchtrain.errors import UserError
+from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.files import replace_text
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 QUIET_WAIT_SECONDS = 60.0
 FEW_FILES = 16  # so many are opened one by one at a start; more get one file that sums them up
-_LONGEST_LISTING_SECONDS = 600.0  # after which the lock may be a killed job's marker file
+_DEBRIS_SECONDS = 3600
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -71,19 +71,26 @@ class Cache:
             found = unsealed(recall(path))
             return found if found and found["launch"] == self.launch else None
 
-        deadline = time.monotonic() + _LONGEST_LISTING_SECONDS
-        while not (found := shared()):
+        def outcome() -> dict[str, Any]:
             try:
-                with claim(path, wait=False) as is_mine:
-                    if is_mine and not (found := shared()):
-                        found = {"launch": self.launch, "value": compute()}
-                        replace_text(path, sealed(found))
-            except OSError:  # read-only
-                break
-            if found or time.monotonic() > deadline:
-                break
-            time.sleep(pause := min(2 * pause, 1.0))
-        return found["value"] if found else compute()
+                return {"launch": self.launch, "value": compute()}
+            except TorchtrainError as error:  # or each rank in turn would take as long to find that out
+                return {"launch": self.launch, "error": str(error), "is_users": isinstance(error, UserError)}
+
+        found, quiet_until = None, time.monotonic() + QUIET_WAIT_SECONDS
+        mine = None
+        with suppress(OSError):  # a finished cache may be read-only
+            while not (mine or (found := shared())):
+                with claim(path, wait=time.monotonic() > quiet_until) as is_held:
+                    if is_held and not shared():
+                        replace_text(path, sealed(mine := outcome()))
+                if not is_held:
+                    time.sleep(pause := min(2 * pause, 1.0))
+        # Only rank 0's log is shown, so it must meet every warning itself.
+        found = mine or (self.rank > 0 and found) or outcome()
+        if "error" in found:
+            raise (UserError if found["is_users"] else TorchtrainError)(found["error"])
+        return found["value"]
 
 
 @contextmanager
@@ -142,6 +149,14 @@ def claim(path: Path, *, wait: bool) -> Iterator[bool]:
         yield lock.is_locked
     finally:
         lock.release()  # which does nothing if it is not held
+
+
+def delete_debris(folder: Path) -> None:
+    """Killed processes' partial files. Only age tells them from live ones, since a lock may bind one node alone."""
+    for debris in folder.glob("*.partial"):
+        with suppress(FileNotFoundError):
+            if time.time() - debris.stat().st_mtime > _DEBRIS_SECONDS:
+                debris.unlink()
 
 
 def remembered(path: Path, compute: Callable[[], Any]) -> Any:

@@ -13,16 +13,18 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from torchtrain.config import JobConfig
 from torchtrain.config.reading import TokenizerSection
-from torchtrain.datasets.cache import Cache, key_of, open_cache, sealed
+from torchtrain.datasets.cache import Cache, delete_debris, key_of, open_cache, sealed
 from torchtrain.datasets.corpus import find_inputs
 from torchtrain.datasets.fetching import THREADS
 from torchtrain.datasets.files.names import is_beside_data
 from torchtrain.datasets.files.parts import Part
-from torchtrain.datasets.files.prepared import INDEX, MARKER, PREPARED_VERSION, Folder, find_prepared
+from torchtrain.datasets.files.prepared import INDEX, MARKER, PREPARED_VERSION, SHARD_FILE, Folder, find_prepared
+from torchtrain.datasets.files.remote import is_remote
 from torchtrain.datasets.files.sources import Source
 from torchtrain.datasets.readers.faults import Tally
 from torchtrain.datasets.tokenizer.base import Tokenizer
@@ -74,7 +76,8 @@ def _destination(out: str) -> Folder:
     if not out or glob.has_magic(out) or "#" in out or out.startswith(("hf://", "http://", "https://")):
         raise UserError(f"--out {out!r} should be a folder on a disk or in a bucket, with no *, ?, [ or # in its name.")
     names = (folder := Folder.at(out)).sizes()
-    if MARKER not in names and (others := [name for name in names if not is_beside_data(name)]):
+    has_shards = any(name.startswith("shards/") and SHARD_FILE.fullmatch(name) for name in names)
+    if MARKER not in names and not has_shards and (others := [name for name in names if not is_beside_data(name)]):
         raise UserError(f"{out} holds other files, such as {others[0]}. Give --out a new or empty folder.")
     return folder
 
@@ -96,6 +99,8 @@ def _write_sets(writer: "_Writer", sets: Mapping[str, Sequence[Source]], parts: 
             for which, sources in sets.items()
         }
         folder.write(INDEX, lambda: [sealed({"sets": index}).encode()])
+        if not is_remote(folder.address):
+            delete_debris(Path(folder.address, "shards"))
 
 
 class _Writer:

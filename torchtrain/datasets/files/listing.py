@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchtrain.datasets.files import remote
 from torchtrain.datasets.files.names import format_of, is_beside_data, split_of, unpacked, was_beside_data
-from torchtrain.datasets.files.prepared import MARKER
+from torchtrain.datasets.files.prepared import MARKER, SHARD_FILE
 from torchtrain.datasets.files.splits import saved_data_sets
 from torchtrain.errors import UserError
 
@@ -97,6 +97,11 @@ def _data_among(
     everything: Sequence[str], name: str, key: str, configured_format: str, *, old: bool = False
 ) -> list[str]:
     """An `old` run, which version 0.1 began, keeps the files that it had."""
+    if shard := next(filter(None, map(SHARD_FILE.fullmatch, everything)), None):
+        raise UserError(
+            f"{key} = {name!r} takes in the shards of a prepared folder. Name that folder itself; "
+            f"and if {shard[1] or ''}{MARKER} is missing, run torchtrain prepare --out on it again."
+        )
     everything = saved_data_sets(everything, name, key) if not old else everything
     formats = {
         path: format_of(path) for path in everything if not (is_beside_data(path) or (old and was_beside_data(path)))

@@ -26,6 +26,7 @@ from torchtrain.files import replace_bytes, replace_stream
 
 PREPARED_VERSION = 1
 MARKER, INDEX = "torchtrain-tokens.json", "index.json"
+SHARD_FILE = re.compile(r"(.*/)?shards/[0-9a-f]{32,64}\.shard")
 _WITH_SET = re.compile(r"(.+)#(train|validation|stage-\d+)")
 
 

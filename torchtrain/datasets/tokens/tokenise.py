@@ -6,10 +6,9 @@ how an interrupted build goes on.
 """
 
 import logging
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, pairwise, product
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtrain.datasets.cache import Cache, claim, key_of
+from torchtrain.datasets.cache import Cache, claim, delete_debris, key_of
 from torchtrain.datasets.files.parts import PART_BYTES, Part, check_unchanged, content_of
 from torchtrain.datasets.files.sources import DataFile, Source
 from torchtrain.datasets.progress_bar import ProgressBar
@@ -38,7 +37,6 @@ logger = logging.getLogger(__name__)
 SHARD_CHARS = 32 << 20
 _CALL_CHARS = 1 << 20  # for one call of the tokenizer, whose results take a hundred bytes a token
 _SEGMENT_COST = 32  # in characters, so that a shard of tiny records fits in memory too
-_DEBRIS_SECONDS = 3600  # a partial file so old is a killed process's
 
 
 @dataclass
@@ -199,11 +197,7 @@ def _build(folder: Path, divider: _Divider, report: Callable[[float], None]) -> 
     if divider.n_reused:
         logger.info("Took the tokens of %d unchanged files from the cache", divider.n_reused)
     write_index(folder, len(paths), sum((file.left_out for file in divider.files), Tally()))
-    # Only age tells: where a lock binds one node alone, a process on another may be writing the same shard.
-    for debris in folder.glob("*.partial"):
-        with suppress(FileNotFoundError):
-            if time.time() - debris.stat().st_mtime > _DEBRIS_SECONDS:
-                debris.unlink()
+    delete_debris(folder)
 
 
 def _cost(segment: Segment | Encoded) -> int:
