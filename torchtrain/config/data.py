@@ -48,8 +48,8 @@ class _Dataset(Section):
     # A base of its own puts this key first in --help and in the reference.
     dataset: NonEmptyStr | SourceList = Field(
         default="stdlib",
-        description="stdlib, a file, a folder, a glob, a Hugging Face data set (owner/name, alpaca, c4), an address such "
-        "as s3://bucket/corpus, a folder that `torchtrain prepare --out` wrote, "
+        description="stdlib, a file, a folder, a glob, a Hugging Face data set (owner/name, alpaca, c4), "
+        "an address such as s3://bucket/corpus, a folder that `torchtrain prepare --out` wrote, "
         'or a list of those or of tables such as {path = "a.txt", weight = 3}.',
     )
 
