@@ -31,7 +31,10 @@ def open_shards(
         return _prepared_shards(*source.prepared, tokenizer)
     if source.holds_tokens:
         return open_token_arrays(source, parts, tokenizer, cache), Tally()
-    return tokenise(source, parts, tokenizer, cache, old=old)
+    shards, tally = tokenise(source, parts, tokenizer, cache, old=old)
+    if source.name == "stdlib":  # its regular expressions spell <s>, and no option of the user's applies to it
+        tally.notes.clear()
+    return shards, tally
 
 
 def located_tokenizer(section: TokenizerSection, data: DataSection, cache: Cache) -> TokenizerSection:
