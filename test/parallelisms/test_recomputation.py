@@ -7,9 +7,11 @@ import pytest
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from support.any_mesh import EVEN, Case, global_batch
+from support.runs import ROOT
 from support.watch import bytes_kept_a_position
 from torch._dynamo.backends.common import aot_autograd
 
+from torchtrain import load_config
 from torchtrain.commands.plan.measure import FakeFloats
 from torchtrain.models import FLAVORS, Llama
 from torchtrain.parallelisms import ParallelDims, parallelize_llama
@@ -32,6 +34,15 @@ def test_what_selective_checkpointing_keeps_halves_when_tp_doubles(flavor):
     whole = 2 * (4 * shape.dim + 2 * shape.kv_heads * shape.head_dim) + 4 * shape.n_heads
     kept = [tp * kept_a_position(shape, "selective", 64, tp=tp) for tp in (1, 2, 4, 8)]
     assert kept == pytest.approx([whole] * 4, rel=0.01)
+
+
+@pytest.mark.slow
+def test_the_shipped_long_context_config_keeps_its_share_of_the_activations():
+    config = load_config(ROOT / "train_configs/llama3_8b_128k.toml")
+    tp, cp = config.parallelism.tensor_parallel_degree, config.parallelism.context_parallel_degree
+    run = replace(config.model.shape(), n_layers=1), config.training.activation_checkpoint, config.training.seq_len // 2
+    assert cp > 1
+    assert cp * kept_a_position(*run, tp=tp, cp=cp) == pytest.approx(kept_a_position(*run, tp=tp), rel=0.15)
 
 
 def operators_of_a_compiled_blocks_backward(tp):
