@@ -3,7 +3,7 @@
     python -m benchmarks.lora alpaca_records.json [--records 48] [--rounds 2]
 
 Both get the same token ids and labels, adapters, optimizer and tokens a step. TRL runs in each of several ways, and
-the ratios are to its fastest and to its smallest. One judge, peft, gives every adapter's held-out loss.
+the ratios compare the fastest of each and the smallest of each. One judge, peft, gives every adapter's held-out loss.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from torchtrain.datasets import load_tokenizer
 from torchtrain.runtime.device import compute_dtype, device_type, usable_cores
 
 RANK, ALPHA, LR = 16, 32, 5e-4
-OURS = "torchtrain"
+OUR_WAYS = {"torchtrain": "none", "torchtrain, recomputed": "full"}  # training.activation_checkpoint
 TRL_WAYS = ["packed", "recomputed", "padding-free", "one by one"]
 
 
@@ -42,7 +42,7 @@ def tokenised(path: Path, model: str, seq_len: int) -> list[dict[str, list[int]]
     return [example for example in examples if len(example["input_ids"]) <= seq_len]
 
 
-def our_command(options: argparse.Namespace, data: Path, folder: Path) -> list[str]:
+def our_command(way: str, options: argparse.Namespace, data: Path, folder: Path) -> list[str]:
     keys = {
         "job.dump_folder": folder,
         "job.device": options.device,
@@ -57,6 +57,7 @@ def our_command(options: argparse.Namespace, data: Path, folder: Path) -> list[s
         "training.micro_batch_size": options.micro_batch,
         "training.precision": options.precision,
         "training.compile": options.compile,
+        "training.activation_checkpoint": OUR_WAYS[way],
         "optimizer.lr": LR,
         "optimizer.weight_decay": 0,
         "lr_scheduler.warmup_steps": 0,
@@ -88,7 +89,7 @@ def epoch(command: list[str], device: str) -> tuple[float, float, int]:
     with subprocess.Popen(command, env=os.environ | variables, text=True, **pipes) as process:
         for line in process.stdout:
             lines.append(line)
-            if re.search(r"\bdata: ", line) and not ends:
+            if re.match(r"(\S+ )?data: ", line):
                 began = time.perf_counter()
             elif re.search(r"step:\s*\d+\s+loss:", line):
                 ends.append(time.perf_counter())
@@ -143,20 +144,22 @@ def main() -> None:
     held_out, train = examples[: options.held_out], examples[options.held_out :][: options.records]
     mean_length = statistics.mean(len(example["input_ids"]) for example in train)
     print(f"{len(train)} records, {n_targets(train):,} targets, {options.precision} on {options.device}", flush=True)
-    results: dict[str, list[tuple[float, float, int]]] = {name: [] for name in [OURS, *options.trl]}
+    ours = list(OUR_WAYS)[: 1 + ("recomputed" in options.trl)]
+    results: dict[str, list[tuple[float, float, int]]] = {name: [] for name in [*ours, *options.trl]}
     with tempfile.TemporaryDirectory() as temporary:
         (data := Path(temporary, "records.jsonl")).write_text("\n".join(map(json.dumps, train)))
         for turn in range(options.rounds):
             for name in list(results)[:: -1 if turn % 2 else 1]:
                 folder = Path(temporary, f"{name}-{turn}")
-                if name == OURS:
-                    command = our_command(options, data, folder)
+                if name in ours:
+                    command = our_command(name, options, data, folder)
                 else:
                     command = trl_command(name, options, data, folder, mean_length)
                 results[name].append(epoch(command, options.device))
                 print(f"round {turn + 1}, {name}: {results[name][-1][0]:.1f} s", flush=True)
         adapters = {name: Path(temporary, f"{name}-0/adapter") for name in results}
-        export(str(adapters[OURS].parent), adapters[OURS], adapter=True)
+        for name in ours:
+            export(str(adapters[name].parent), adapters[name], adapter=True)
         losses = held_out_losses(options, adapters, held_out)
 
     print("\n| Trainer | Steps | Target tokens/s (median) | Range | Peak MB | Held-out loss |\n" + "|---" * 6 + "|")
@@ -165,14 +168,15 @@ def main() -> None:
         rates = [n_targets(train) / seconds for seconds, _, _ in rounds]
         speeds[name], peaks[name] = statistics.median(rates), max(peak for _, peak, _ in rounds)
         print(
-            f"| {name if name == OURS else f'TRL, {name}'} | {rounds[0][2]} | {speeds[name]:.0f} | "
+            f"| {name if name in ours else f'TRL, {name}'} | {rounds[0][2]} | {speeds[name]:.0f} | "
             f"{min(rates):.0f} to {max(rates):.0f} | {peaks[name]:.0f} | {losses[name]:.4f} |"
         )
     print(f"\nThe held-out loss was {losses['before']:.4f} before training.")
-    for what, name in (("fastest", max(options.trl, key=speeds.get)), ("smallest", min(options.trl, key=peaks.get))):
+    for what, cost in (("Fastest", lambda name: -speeds[name]), ("Smallest", peaks.get)):
+        we, they = min(ours, key=cost), min(options.trl, key=cost)
         print(
-            f"Against TRL's {what} ({name}): {speeds[OURS] / speeds[name]:.2f} x the speed, "
-            f"in {peaks[OURS] / peaks[name]:.2f} x the memory."
+            f"{what} of each ({we}; TRL, {they}): {speeds[we] / speeds[they]:.2f} x the speed, "
+            f"in {peaks[we] / peaks[they]:.2f} x the memory."
         )
 
 

@@ -75,7 +75,7 @@ def adapt(model: Llama, config: JobConfig, device_type: str = "cuda") -> Llama:
     if rows & frozen:
         raise UserError("model.freeze has the embedding or the head, which must train to learn tokenizer.add_tokens.")
     if config.lora.rank:
-        frozen, no_adapter = set(model.parameters()) - rows, frozen
+        frozen, no_adapter = {p for p in model.parameters() if p not in rows}, frozen
         add_adapters(model, config.lora, no_adapter)
     elif config.lora.alpha or config.lora.targets:
         logger.warning("LoRA is off, since lora.rank is 0: lora.alpha and lora.targets have no effect")

@@ -20,6 +20,7 @@ from torchtrain.parallelisms import parallelize_llama
 from torchtrain.pretrained.model_source import open_source
 
 STEPS = 4
+OTHERS = [pytest.param(name, None, marks=pytest.mark.slow) for name in ("qwen3", "gemma3", "olmo2", "granite")]
 KEYS = {"lora__rank": 3, "lora__alpha": 7.5, "optimizer__lr": 2e-2, "training__steps": STEPS}
 
 
@@ -78,11 +79,15 @@ def test_the_steps_are_those_of_peft_from_the_same_start(base, run, tmp_path, mo
         {"parallelism__tensor_parallel_degree": 2, "training__activation_checkpoint": "selective"},
         pytest.param({"parallelism__tensor_parallel_degree": 4}, marks=pytest.mark.slow),  # above the KV heads
         pytest.param(
-            {"parallelism__data_parallel_replicate_degree": 2, "training__activation_checkpoint": "full"},
+            {
+                "parallelism__data_parallel_replicate_degree": 2,
+                "parallelism__context_parallel_degree": 2,
+                "training__activation_checkpoint": "full",
+            },
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["2x2", "tp 4", "replicas"],
+    ids=["2x2", "tp 4", "replicas and context"],
 )
 def test_a_mesh_takes_over_the_same_run(ranks, base, run, tmp_path, keys):
     stopped(fine_tuning(tmp_path / "run", base, **KEYS), 1)
@@ -149,6 +154,19 @@ def test_freeze_alone_trains_and_stores_the_rest(base, tmp_path):
     modules = ["input_layernorm", "post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
     assert changed == {"model.norm.weight", *(f"model.layers.1.{module}.weight" for module in modules)}
     assert len(last_state(tmp_path / "run")["model"]) == len(changed)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"optimizer__name": "Muon"}, {"training__precision": "float16"}], ids=["Muon", "float16"]
+)
+def test_a_resume_and_a_branch_repeat_the_run(base, tmp_path, keys):
+    train(fine_tuning(tmp_path / "whole", base, **KEYS, **keys))
+    stopped(fine_tuning(tmp_path / "run", base, **KEYS, **keys), 1)
+    train(fine_tuning(tmp_path / "branch", base, checkpoint__branch_from=str(tmp_path / "run"), **KEYS, **keys))
+    train(fine_tuning(tmp_path / "run", base, **KEYS, **keys))
+    assert curve(tmp_path / "run") == curve(tmp_path / "whole")
+    assert curve(tmp_path / "branch")[-1] == curve(tmp_path / "whole")[-1]
+    assert last_state(tmp_path / "branch")["model"]["layers.0.attention.wq.lora_b"].any()
 
 
 def test_a_run_with_no_base_stores_its_frozen_weights(tmp_path):
@@ -220,8 +238,10 @@ def test_a_lora_run_can_be_the_base_of_another_on_a_mesh(ranks, run, tmp_path):
     assert logit_gap(tmp_path / "of-run", with_peft(tmp_path / "merged", tmp_path / "adapter")) < 1e-4
 
 
-@pytest.mark.parametrize(("family", "targets"), [("phi3", None), ("phi3", ["wv", "wq", "w3"]), ("qwen2", None)])
-def test_peft_loads_the_adapters_of_fused_matrices_and_of_those_with_a_bias(tmp_path, family, targets):
+@pytest.mark.parametrize(
+    ("family", "targets"), [("phi3", None), ("phi3", ["wv", "wq", "w3"]), ("qwen2", None), *OTHERS]
+)
+def test_peft_loads_the_adapters_of_each_family_and_of_fused_matrices(tmp_path, family, targets):
     train(small(tmp_path / "scratch", model__name=family, model__n_kv_heads=2, training__steps=1))
     export(str(tmp_path / "scratch"), tmp_path / "base")
     train(fine_tuning(tmp_path / "run", tmp_path / "base", lora__targets=targets, **KEYS))

@@ -72,7 +72,12 @@ def evaluate(name: str, config: JobConfig) -> dict[str, Any]:
         _complete_data(config, name, source)
         training, version = config.training, (source.config or config).job.config_version
         with peers.together("prepare the data", patient=True):
-            sizes = {"seq_len": training.seq_len, "rank": peers.rank, "size": peers.size, "config_version": version}
+            sizes: dict[str, Any] = {
+                "seq_len": training.seq_len,
+                "rank": peers.rank,
+                "size": peers.size,
+                "config_version": version,
+            }
             samples = prepare_evaluation(config.data, subject.tokenizer, config.validation, **sizes)
         peers.check_same_data({"data": samples.fingerprint})
         model, mesh = subject.build()

@@ -123,7 +123,9 @@ class HarnessModel(TemplateLM):
         return [sum(total for total, _ in islice(scores, len(each))) for each in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        return self._run([self._continue(*request.args[:2], seed=i) for i, request in enumerate(requests)])
+        return self._run(
+            [self._continue(request.args[0], request.args[1], seed=i) for i, request in enumerate(requests)]
+        )
 
     def _continue(self, context: str, settings: dict[str, Any], seed: int) -> Continue:
         given: dict[str, Any] = dict(normalize_gen_kwargs(settings))

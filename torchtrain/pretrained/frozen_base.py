@@ -50,7 +50,7 @@ class BaseRecord:
 
 def checksums(sizes: Mapping[str, torch.Size], fill: Fill) -> dict[str, int]:
     """Of the values in float32 and not of the files, so that a model stays the same in other shards or exported."""
-    found = {}
+    found: dict[str, int] = {}
     for names in _groups(sizes):
         tensors = {name: torch.empty(sizes[name], dtype=torch.float32) for name in names}
         fill(tensors)

@@ -27,7 +27,7 @@ def write_adapter(source: ModelSource, folder: Path, dtype: torch.dtype) -> None
     adapted = {module: parts for module, parts in stored.items() if pairs.keys() & parts}
     # A fused matrix, as Phi has, needs the ranks of all its parts. Servers take only one rank, so zeros fill the rest.
     rank = lora.rank * max(len(pairs.keys() & parts) for parts in adapted.values())
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for module, parts in adapted.items():
         a, b = _joined([pairs.get(name) or _no_adapter(source.sizes[name]) for name in parts], rank)
         tensors |= {f"base_model.model.{module}.lora_{own}.weight": x.to(dtype) for own, x in (("A", a), ("B", b))}
@@ -58,7 +58,8 @@ def _base_name(source: ModelSource) -> tuple[str, str | None]:
     config, base, merged = source.config, source.base, "Export it merged, without --adapter."
     if config is None or not config.lora.rank:
         raise UserError(f"{source.folder} has no adapters: it was not trained with lora.rank. Leave --adapter out.")
-    if base is None or (record := source.manifest and BaseRecord.of(source.manifest)) is None:
+    record = BaseRecord.of(source.manifest) if source.manifest else None
+    if base is None or record is None:
         raise UserError(f"{source.folder} was trained without model.init_from, so its adapters have no base. {merged}")
     if config.tokenizer.add_tokens:
         raise UserError(f"{source.folder} also trained its embedding and head, for tokenizer.add_tokens. {merged}")
