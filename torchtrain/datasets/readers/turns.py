@@ -25,7 +25,7 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 # Fields that say whether a turn is learnt, and the value that says it is not.
 _SWITCHES = dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "train", "training", "learn"), 0)
 _SWITCHES |= {"masked": 1}
-_READ = {"role", "from", "content", "value", "tool_calls", "function_call", *REASONING, *_SWITCHES}
+_READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_SWITCHES}
 
 ONLY_TEXT = "Remove it, since only text is trained on"
 _WEIGHTED = "a weight other than 0 or 1 is taken as 1"

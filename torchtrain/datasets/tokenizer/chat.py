@@ -72,13 +72,13 @@ class ChatFormat:
         """
         notes = [] if notes is None else notes
         given: Any = [list(turns), variables or {}]
-        safe = given if parse_special_tokens else self._break_names(given)
-        turns = safe[0]
-        text, responses = self._lay_out(turns, safe[1], prompt, notes)
-        breaks = [_BREAK]
-        if safe != given:
+        breaks = []
+        if not parse_special_tokens and self._names_special(given):
+            given = self._break_names(given)
+            breaks = [_BREAK, ascii(_BREAK)[1:-1]]  # the second is how it comes out of a dictionary that is printed
             notes.append(SPELT_OUT)
-            breaks.append(ascii(_BREAK)[1:-1])  # as it comes out where a template prints a whole dictionary
+        turns = given[0]
+        text, responses = self._lay_out(turns, given[1], prompt, notes)
         if prompt:  # a space before a response belongs to its first word, as tokenizers see it
             text = text.removesuffix(" ")
         elif not responses and not all_targets:
@@ -144,6 +144,17 @@ class ChatFormat:
             if turn["role"] == "assistant":
                 responses.append(Response(i, start, len(text), self._eos))
         return text + HEADINGS["assistant"] * prompt, responses
+
+    def _names_special(self, given: Any) -> bool:
+        pending, texts = [given], []
+        while pending:
+            if isinstance(value := pending.pop(), str):
+                texts.append(value)
+            elif isinstance(value, list | tuple):
+                pending += value
+            elif isinstance(value, Mapping):
+                pending += (*value, *value.values())
+        return bool(self._tokenizer.special_names.search(_BREAK.join(texts)))
 
     def _break_names(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchtrain.datasets.readers.faults import OTHER_TEMPLATE, BadRecord
-from torchtrain.errors import import_extra
+from torchtrain.errors import UserError, import_extra
 
 if TYPE_CHECKING:
     from torchtrain.datasets.tokenizer.base import Tokenizer
@@ -66,15 +66,15 @@ class TemplateFormat:
         self._tokens = re.compile("|".join(map(re.escape, reversed(tokens))) or "(?!)")
         self._next_token = re.compile(rf"\s*({self._tokens.pattern})")
         self._frame = lru_cache(maxsize=64)(self._probe)
+        self._lead: list[Turn] = []  # a system turn, if the template insists on one
         try:
-            self._lead: list[Turn] = []
             self.render(self.exchange("a"), {})
         except BadRecord as bad:  # a template that fails on any turns is no fault of a record
             self._lead = [_SYSTEM]
             try:
                 self.render(self.exchange("a"), {})
             except BadRecord:
-                raise bad from None
+                raise UserError(f"{bad.problem} with just a question and its answer. {OTHER_TEMPLATE}.") from None
         self._has_loop = bool(self._frame("user", "{}").endings)
 
     def exchange(self, response: str) -> list[Turn]:

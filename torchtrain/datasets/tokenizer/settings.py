@@ -48,7 +48,7 @@ def warn_of_missing_tokens(tokenizer: Tokenizer, settings: Settings, model: Path
 
 
 def _parse(path: Path, content: bytes) -> Settings:
-    config = {}
+    config: dict[str, Any] = {}
     try:
         text = content.decode("utf-8-sig")
         if path.suffix == ".jinja":

@@ -25,6 +25,7 @@ from torchtrain.errors import UserError
 MAX_SECONDS = 5.0
 MAX_OUTPUT_CHARS = 2 * MAX_RECORD_CHARS
 
+_LOOK_SECONDS = 0.02
 _MAX_INTEGER_BITS = 1 << 12
 # Methods and filters whose integer argument is the size of their result.
 _SIZED = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"}
@@ -62,7 +63,7 @@ class Template:
         except _OverLimit as error:
             raise UserError(f"the chat template {error} on one conversation. {OTHER_TEMPLATE}.") from None
         except Exception as error:  # a template is a program, and can fail in any way
-            raise BadRecord(f"the chat template fails on these turns ({str(error)[:500]})") from None
+            raise BadRecord(f"the chat template fails ({str(error)[:500]})") from None
         finally:
             _RUN.reset(reset)
         return Rendered("".join(chunks), run.spans())
@@ -82,11 +83,16 @@ class _Run:
         self._open: dict[int, tuple[int | None, int]] = {}  # for each loop, its message and where its output starts
         self._written: list[tuple[int, Span]] = []
         self._copies: dict[int, list[Span]] = {}  # for each loop, what it wrote for responses that the template rebuilt
-        self._deadline = time.thread_time() + MAX_SECONDS  # processor time, so that a busy machine refuses nothing
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        self._deadline: float | None = None
 
     def check_time(self) -> None:
-        if time.thread_time() > self._deadline:
-            raise _OverLimit(f"runs for more than {MAX_SECONDS:g} seconds")
+        """The limit is on processor time, so that a busy machine refuses nothing. That clock is slow to read."""
+        if (now := time.monotonic()) > self._next_look:
+            self._next_look = now + _LOOK_SECONDS
+            self._deadline = self._deadline or time.thread_time() + MAX_SECONDS
+            if time.thread_time() > self._deadline:
+                raise _OverLimit(f"runs for more than {MAX_SECONDS:g} seconds")
 
     def reach(self, loop: int, item: Any) -> None:
         """A loop goes on to `item`, or with None has ended."""
@@ -147,12 +153,12 @@ class _Environment(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]  # random text, of any length
 
     @staticmethod
-    def concat(chunks: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(chunks: Iterable[str]) -> str:
         """Joins what a macro or a block wrote."""
         _check_size(sum(map(len, listed := list(chunks))))
         return "".join(listed)
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _RUN.get().check_time()
         _check_arguments(getattr(function, "__name__", ""), (getattr(function, "__self__", None), *args))
         return _checked(super().call(context, function, *args, **kwargs))
