@@ -3,6 +3,7 @@
     python benchmarks/storage.py [--only start|bucket] [--shards 100 100000] [--steps 12] [--delay 0.05]
 
 The shards are links to one real shard. The bucket is rclone's S3 server on loopback: see test/support/s3.py.
+Its run is workload A, and takes the flags of `torchtrain train`.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def multiply(home: Path, n_shards: int) -> None:
     path.write_text(sealed(index))
 
 
-def start(keys: dict[str, str], home: Path) -> tuple[int, float, float]:
+def start(keys: dict[str, object], home: Path) -> tuple[int, float, float]:
     """File operations until the data is open; seconds and CPU seconds until the first batch."""
     config, started, cpu = load_config(None, keys), time.perf_counter(), time.process_time()
     with file_operations(home) as seen:
@@ -57,8 +58,8 @@ def starts(shard_counts: list[int]) -> None:
             home = Path(scratch)
             (text := home / "a.txt").write_text(Path(argparse.__file__).read_text() * 8)
             time.sleep(2)  # a newer file is hashed at each start
-            keys = {"data.dataset": str(text), "data.cache_folder": f"{home}/cache", "training.seq_len": str(SEQ_LEN)}
-            keys["tokenizer.vocab_size"] = "400"
+            keys = {"data.dataset": str(text), "data.cache_folder": f"{home}/cache", "training.seq_len": SEQ_LEN}
+            keys["tokenizer.vocab_size"] = 400
             prepare(load_config(None, keys), out=home / "prepared")
             multiply(home, n_shards)
             prepare(load_config(None, keys))
@@ -68,7 +69,7 @@ def starts(shard_counts: list[int]) -> None:
                 print(f"{name:9}{n_shards:9,}{count:17}{seconds:20.2f}{cpu:7.2f}", flush=True)
 
 
-def bucket(steps: int, delay: float, overrides: dict[str, str]) -> None:
+def bucket(steps: int, delay: float, flags: list[str]) -> None:
     from support.s3 import assert_loopback, serve_s3
 
     from torchtrain import train
@@ -76,13 +77,14 @@ def bucket(steps: int, delay: float, overrides: dict[str, str]) -> None:
     work = WORKLOADS["A"]
     with tempfile.TemporaryDirectory() as scratch:
         (served := Path(scratch, "s3", "data")).mkdir(parents=True)
-        keys = {"job.dump_folder": f"{scratch}/run", "checkpoint.enable": False, "metrics.log_freq": 1}
+        keys = {"job.dump_folder": f"{scratch}/run", "checkpoint.enable": "false", "metrics.log_freq": 1}
         keys |= {"training.steps": steps, "training.seq_len": work.seq_len, "training.global_batch_size": work.batch}
+        flags = [*(f"--{key}={value}" for key, value in keys.items()), *flags]
         with serve_s3(served.parent) as relay:
             assert_loopback()
-            prepare(load_config(None, keys | overrides), out="s3://data/tokens")
+            prepare(load_config(flags), out="s3://data/tokens")
             relay.delay = delay
-            train(load_config(None, keys | overrides | {"data.dataset": "s3://data/tokens"}))
+            train(load_config([*flags, "--data.dataset=s3://data/tokens"]))
         first, *rows = map(json.loads, Path(scratch, "run", "metrics.jsonl").read_text().splitlines())
     wait, step = (statistics.mean(row[key] for row in rows) for key in ("data_seconds", "step_seconds"))
     print(f"with {delay * 1000:.0f} ms added to each request, the first step waits {first['data_seconds']:.2f} s")
@@ -95,12 +97,11 @@ def main() -> None:
     parser.add_argument("--shards", type=int, nargs="+", default=[100, 100_000])
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--delay", type=float, default=0.05, help="seconds added to each request")
-    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="config keys for the bucket's run")
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
     if arguments.only != "bucket":
         starts(arguments.shards)
     if arguments.only != "start":
-        bucket(arguments.steps, arguments.delay, dict(each.split("=", 1) for each in arguments.set))
+        bucket(arguments.steps, arguments.delay, flags)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`prepare --out` writes a folder that gives the same run with no raw files, on a disk or in a bucket."""
 
 import itertools
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -19,7 +20,7 @@ from torchtrain.datasets import fetching, train_batches
 from torchtrain.datasets.corpus import prepare_run
 from torchtrain.datasets.files import parts
 from torchtrain.datasets.publish import _Writer, publish
-from torchtrain.datasets.tokens import tokenise
+from torchtrain.datasets.tokens import entries, tokenise
 
 TEXTS = [PROSE[i : i + 100] for i in range(0, 6000, 100)]
 
@@ -141,7 +142,10 @@ def test_rank_0_finishes_the_share_of_a_rank_that_never_came(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "fail"])
-def test_after_a_crash_at_any_file_operation_the_same_command_gives_the_same_folder(tmp_path, how):
+def test_after_a_crash_at_any_file_operation_the_same_command_gives_the_same_folder(tmp_path, monkeypatch, how):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # these three only cost time here
+    for module in (tokenise, entries):
+        monkeypatch.setattr(module, "code_key", lambda: "code")
     write(Path("raw/small.jsonl"), json_lines({"text": text} for text in TEXTS[:9]))  # two shards
     config = config_of(["raw/small.jsonl", "raw/ids.npy"], data__cache_folder="work/cache")
 
@@ -242,3 +246,16 @@ def test_out_never_writes_among_other_files_or_over_another_tokenizer():
         prepare(config_of(**{"tokenizer.path": str(sentencepiece_file("llama"))}), out="raw/text/tokens")
     assert contents(Path("raw")) == before
     assert run_of(config_of()) == run_of(config_of("raw/text/tokens"))  # nor is the folder taken for raw data
+
+
+@pytest.mark.slow
+def test_a_run_that_loses_a_shard_saves_and_goes_on_to_the_same_curve_once_it_is_back(tmp_path):
+    keys = {"data__dataset": "tokens", "tokenizer__vocab_size": None, "training__steps": 6}
+    prepare(config_of(), out="tokens")
+    train(small(tmp_path / "unbroken", **keys))
+    with pytest.raises(TorchtrainError, match=r"\.shard is missing\. Restore it"):
+        train(small(tmp_path / "run", **keys), after_step=lambda *_: shutil.rmtree("tokens/shards", ignore_errors=True))
+    assert list(tmp_path.glob("run/checkpoint/step-[12]"))
+    prepare(config_of(), out="tokens")
+    train(small(tmp_path / "run", **keys))
+    assert curve(tmp_path / "run") == curve(tmp_path / "unbroken")

@@ -77,8 +77,7 @@ class Cache:
             except TorchtrainError as error:  # or each rank in turn would take as long to find that out
                 return {"launch": self.launch, "error": str(error), "is_users": isinstance(error, UserError)}
 
-        found, quiet_until = None, time.monotonic() + QUIET_WAIT_SECONDS
-        mine = None
+        mine, found, quiet_until = None, None, time.monotonic() + QUIET_WAIT_SECONDS
         with suppress(OSError):  # a finished cache may be read-only
             while not (mine or (found := shared())):
                 with claim(path, wait=time.monotonic() > quiet_until) as is_held:

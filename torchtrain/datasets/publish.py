@@ -125,7 +125,7 @@ class _Writer:
                 folder.write(f"tokenizer/{name}", partial(list, [content]))
 
     def named(self, source: Source, parts: Sequence[Part]) -> list[tuple[str, Part]]:
-        how = reading_key(source, self.tokenizer)
+        how = reading_key(source, self.tokenizer, self.cache)
         return [(f"parts/{key_of(part.content, how, self.old)}.json", part) for part in parts]
 
     def complete(self, work: Mapping[str, tuple[Source, Part]]) -> None:

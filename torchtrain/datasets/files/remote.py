@@ -192,7 +192,9 @@ def _request(address: str, verb: str, request: Callable[[Any, str], T]) -> T:
             if isinstance(error, (FileNotFoundError, NotADirectoryError)):
                 what = "its bucket" if verb == "write" else "it"
                 raise Missing(f"cannot {verb} {address}: {what} does not exist. Check the address.") from None
-            if isinstance(error, PermissionError) or re.search(r"(?i)credential|profile", type(error).__name__ + said):
+            if isinstance(error, PermissionError) or re.search(
+                "Credential|Profile|Anonymous caller", f"{type(error)}{said}"
+            ):
                 raise UserError(f"cannot {verb} {address}: {said}. {_credentials_fix(address)}.") from None
             if isinstance(error, (ValueError, TypeError, NotImplementedError)) or "Validation" in type(error).__name__:
                 raise UserError(f"cannot {verb} {address}: {said}. Check the address.") from None

@@ -97,7 +97,7 @@ class _Divider:
 
 def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache: Cache, *, old: bool = False) -> Built:
     """The source's shards in order, and what was left out of them. `old` is a run that version 0.1 began."""
-    catalogue = Catalogue(key_of([part.content for part in parts], reading_key(source, tokenizer)), cache)
+    catalogue = Catalogue(key_of([part.content for part in parts], reading_key(source, tokenizer, cache)), cache)
     if old or (entries := catalogue.read()) is None:
         found = find_entries(source, parts, tokenizer, cache, SHARD_CHARS, old=old)
         built = _complete([entry.folder for entry in found], source, parts, tokenizer, cache)
@@ -111,9 +111,11 @@ def tokenise(source: Source, parts: Sequence[Part], tokenizer: Tokenizer, cache:
     return [shard for shards, _ in entries for shard in shards], sum((tally for _, tally in entries), Tally())
 
 
-def reading_key(source: Source, tokenizer: Tokenizer) -> str:
+def reading_key(source: Source, tokenizer: Tokenizer, cache: Cache) -> str:
     """Files give the same tokens for as long as this stays the same. It also changes with edits that alter none."""
-    return key_of(source.recipe, tokenizer.fingerprint, SHARD_CHARS, code_key())
+    if "code" not in cache.held:
+        cache.held["code"] = code_key()
+    return key_of(source.recipe, tokenizer.fingerprint, SHARD_CHARS, cache.held["code"])
 
 
 def _complete(
@@ -124,7 +126,7 @@ def _complete(
     missing = [i for i in cache.staggered(len(parts)) if i not in built]
     if total := sum(parts[i].size for i in missing):
         logger.info("Tokenising %s (%s MB) into %s", source.name, f"{total / 1e6:,.1f}", cache.root)
-    key = key_of(source.name, reading_key(source, tokenizer)) if missing else ""
+    key = key_of(source.name, reading_key(source, tokenizer, cache)) if missing else ""
     with closing(ProgressBar(f"Tokenising {source.name}", total, cache.rank)) as progress:
         # First the parts that nobody has begun, then a hand with the others.
         for helping, i in product((False, True), missing):
