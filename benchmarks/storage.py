@@ -1,6 +1,6 @@
 """A rank's start with very many shards, and how long a step waits for data from a slow bucket.
 
-    python benchmarks/storage.py [--only start|bucket] [--shards 100 100000] [--steps 12] [--delay 0.05]
+    python benchmarks/storage.py [--only start|bucket] [--shards 100 100000] [--steps 40] [--delay 0.05]
 
 The shards are links to one real shard. The bucket is rclone's S3 server on loopback: see test/support/s3.py.
 Its run is workload A, and takes the flags of `torchtrain train`.
@@ -85,17 +85,17 @@ def bucket(steps: int, delay: float, flags: list[str]) -> None:
             prepare(load_config(flags), out="s3://data/tokens")
             relay.delay = delay
             train(load_config([*flags, "--data.dataset=s3://data/tokens"]))
-        first, *rows = map(json.loads, Path(scratch, "run", "metrics.jsonl").read_text().splitlines())
+        _, *rows = map(json.loads, Path(scratch, "run", "metrics.jsonl").read_text().splitlines())
     wait, step = (statistics.mean(row[key] for row in rows) for key in ("data_seconds", "step_seconds"))
-    print(f"with {delay * 1000:.0f} ms added to each request, the first step waits {first['data_seconds']:.2f} s")
-    print(f"later ones wait {wait * 1000:.2f} ms of {step:.2f} s: {wait / step:.3%}")
+    print(f"with {delay * 1000:.0f} ms added to each request, a step of {step:.2f} s waits {wait * 1000:.2f} ms")
+    print(f"that is {wait / step:.3%}, over {len(rows)} steps")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["start", "bucket"])
     parser.add_argument("--shards", type=int, nargs="+", default=[100, 100_000])
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=40, help="several times the 10 that are read ahead")
     parser.add_argument("--delay", type=float, default=0.05, help="seconds added to each request")
     arguments, flags = parser.parse_known_args()
     if arguments.only != "bucket":

@@ -255,7 +255,7 @@ def test_a_run_that_loses_a_shard_saves_and_goes_on_to_the_same_curve_once_it_is
     train(small(tmp_path / "unbroken", **keys))
     with pytest.raises(TorchtrainError, match=r"\.shard is missing\. Restore it"):
         train(small(tmp_path / "run", **keys), after_step=lambda *_: shutil.rmtree("tokens/shards", ignore_errors=True))
-    assert list(tmp_path.glob("run/checkpoint/step-[12]"))
+    assert list(tmp_path.glob("run/checkpoint/step-[1-4]"))  # it first trains on what it had read ahead
     prepare(config_of(), out="tokens")
     train(small(tmp_path / "run", **keys))
     assert curve(tmp_path / "run") == curve(tmp_path / "unbroken")
