@@ -41,7 +41,8 @@ def save_random_model(folder, config, shard_size="1GB"):
 
     model, generator = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.25, generator=generator)
+        # Around its start, which for Gemma's norms is 0.
+        parameter.data.normal_(parameter.mean().item() if "norm" in name else 0.0, 0.25, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard_size)
 
     pieces = tokenizers.ByteLevelBPETokenizer()

@@ -1,0 +1,398 @@
+"""Every family computes what transformers' own class computes, from import through training to export.
+
+transformers is imported inside functions, so that the ranks which import this file need not.
+"""
+
+import copy
+import json
+import shutil
+from dataclasses import replace
+from itertools import cycle, islice
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.any_mesh import mesh_of, whole
+from support.hugging_face import (
+    ROWS,
+    TOKENS,
+    edit_json,
+    fine_tuning,
+    logit_gap,
+    save_random_model,
+    their_model,
+    their_tokenizer,
+)
+from support.runs import logged, rows, small, train_or_error, write_text
+from support.texts import TEXTS
+
+from torchtrain import UserError, load_config, train
+from torchtrain.builder import new_model
+from torchtrain.commands.evaluate import evaluate
+from torchtrain.commands.export import export
+from torchtrain.commands.generate import Sampling, load_model, sample
+from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.memory import memory, traffic
+from torchtrain.commands.plan.simulate import simulate
+from torchtrain.commands.plan.trace import outline
+from torchtrain.config.families import FAMILIES
+from torchtrain.config.reading import TokenizerSection
+from torchtrain.datasets import prepare_corpus, train_batches
+from torchtrain.parallelisms import parallelize_llama
+from torchtrain.pretrained.config_json import read_config
+from torchtrain.pretrained.model_source import open_source
+from torchtrain.pretrained.weight_files import stored_as
+
+SIZES = {
+    "hidden_size": 36,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "intermediate_size": 50,
+    "vocab_size": ROWS,
+    "rms_norm_eps": 1e-3,
+    "max_position_embeddings": 96,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+PLAIN = {"rope_type": "default", "rope_theta": 50.0}
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
+YARN = LINEAR | {"rope_type": "yarn", "original_max_position_embeddings": 24}
+# In transformers' keys. Windows are shorter than the sequences, and some models have fewer KV heads than tp ranks.
+SETTINGS = {
+    "llama": {"rope_parameters": YARN, "num_key_value_heads": 1},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "num_key_value_heads": 1},
+    "qwen3": {"rope_parameters": YARN, "tie_word_embeddings": True, "hidden_size": 38},
+    "mistral": {"sliding_window": 5},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "gemma3": {
+        **WINDOW,
+        "rope_parameters": {"full_attention": LINEAR, "sliding_attention": PLAIN},
+        "query_pre_attn_scalar": 7,
+        "num_key_value_heads": 1,
+    },
+    "olmo2": {},
+    "olmo3": {
+        **WINDOW,
+        "rope_parameters": {"full_attention": YARN, "sliding_attention": PLAIN},
+        "num_key_value_heads": 1,
+    },
+    "granite": {
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 2,
+    },
+    "phi3": {"sliding_window": 5, "partial_rotary_factor": 0.6},
+}
+TARGETS = TOKENS.roll(-1, 1)
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """`saved(family)` is the folder of a random model that transformers wrote."""
+    root = tmp_path_factory.mktemp("families")
+
+    def folder(family):
+        import transformers
+
+        if not (root / family).exists():
+            settings = copy.deepcopy(SIZES | SETTINGS[family])
+            save_random_model(root / family, transformers.AutoConfig.for_model(FAMILIES[family].model_type, **settings))
+        return root / family
+
+    return folder
+
+
+def gradients_on(folder, dp, tp, mode="none", backend=None):
+    """The summed loss's gradients under transformers' names."""
+    torch._dynamo.reset()
+    source, mesh = open_source(str(folder)), mesh_of(dp, tp, "cpu")
+    options = {"activation_checkpoint": mode, "compile": bool(backend), "compile_backend": backend}
+    model = parallelize_llama(new_model(source.shape), mesh, **options).to_empty(device="cpu")
+    source.load_into(model)
+    tokens, targets = (x[:, :39].chunk(dp)[mesh["dp"].get_local_rank()] for x in (TOKENS, TARGETS))
+    (dp * model(tokens, targets)).backward()
+    ours = {name: whole(p.grad) for name, p in model.named_parameters()}
+    return {theirs: torch.cat([ours[name] for name in parts]) for theirs, parts in stored_as(source.shape).items()}
+
+
+def check_gradients(runs, folder):
+    reference = their_model(folder, attn_implementation="eager")
+    logits = reference(TOKENS[:, :39]).logits
+    F.cross_entropy(logits.flatten(0, 1), TARGETS[:, :39].flatten(), reduction="sum").backward()
+    for run in runs:
+        assert run.keys() == dict(reference.named_parameters()).keys()
+        for name, p in reference.named_parameters():
+            assert (run[name] - p.grad).norm() <= 1e-4 * p.grad.norm(), name
+
+
+@every_family
+def test_logits_and_greedy_tokens_are_transformers(saved, family):
+    reference = their_model(saved(family), attn_implementation="eager")
+    assert logit_gap(saved(family), reference) < 1e-4
+    prompt = TOKENS[:1, :7]
+    theirs = reference.generate(prompt, do_sample=False, max_new_tokens=12, eos_token_id=None, pad_token_id=0)
+    ours = sample(load_model(open_source(str(saved(family)))), prompt[0].tolist(), Sampling(temperature=0), ROWS)
+    assert list(islice(ours, 12)) == theirs[0, 7:].tolist()
+
+
+@every_family
+def test_gradients_in_one_process_are_transformers(ranks, saved, family):
+    check_gradients(ranks(1)(gradients_on, saved(family), 1, 1), saved(family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "olmo2", "gemma3"])
+def test_gradients_with_more_tp_ranks_than_kv_heads(ranks, saved, family):
+    check_gradients(ranks(4)(gradients_on, saved(family), 1, 4), saved(family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "mode", "backend"),
+    [
+        *((family, mode, None) for family, mode in zip(FAMILIES, cycle(["selective", "full"]))),
+        ("gemma3", "selective", "aot_eager"),
+        ("olmo3", "full", "aot_eager"),
+        ("qwen2", "none", "aot_eager"),
+    ],
+)
+def test_gradients_under_checkpointing_and_compile(ranks, saved, family, mode, backend):
+    check_gradients(ranks(4)(gradients_on, saved(family), 2, 2, mode, backend), saved(family))
+
+
+@pytest.mark.slow
+@every_family
+def test_ten_steps_on_2x2_are_transformers_and_export_as_its_model(ranks, saved, tmp_path, family):
+    reference = their_model(saved(family))
+    constant = {"lr_scheduler__warmup_steps": 0, "lr_scheduler__decay_type": "constant", "optimizer__lr": 1e-3}
+    config = fine_tuning(tmp_path / "run", saved(family), parallelism__tensor_parallel_degree=2, **constant)
+    assert all(result.finished for result in ranks(4)(train_or_error, config))
+
+    tokenizer = TokenizerSection(path=str(saved(family)))
+    samples = prepare_corpus(config.data, tokenizer, config.validation, seq_len=13, default_vocab_size=0).train
+    batches = train_batches(samples, seed=0, start=0, global_batch_size=7, micro_batch_size=None, rank=0, size=1)
+    groups = [
+        {"params": [weight], "weight_decay": 0.0 if weight.ndim == 1 or "embed" in name else 0.1}
+        for name, weight in reference.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95))
+    assert len(rows(config.dump_folder)) == 10
+    for row, (batch,) in zip(rows(config.dump_folder), batches, strict=False):
+        logits = reference(torch.from_numpy(batch.tokens)).logits
+        loss = F.cross_entropy(logits.flatten(0, 1), torch.from_numpy(batch.targets).flatten())
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert (row["loss"], row["grad_norm"]) == pytest.approx((loss.item(), norm.item()), abs=1e-4)
+
+    export(str(config.dump_folder), tmp_path / "out", shard_mb=0.02)
+    exported = their_model(tmp_path / "out")
+    assert type(exported) is type(reference)
+    assert logit_gap(config.dump_folder, exported) < 1e-4
+    torch.testing.assert_close(exported.state_dict(), reference.state_dict(), atol=1e-4, rtol=0)
+
+
+@every_family
+def test_an_export_is_the_model_that_came_in_also_in_transformers_4s_spelling(saved, tmp_path, family):
+    export(str(saved(family)), tmp_path / "out")
+    with torch.no_grad():
+        assert torch.equal(their_model(tmp_path / "out")(TOKENS).logits, their_model(saved(family))(TOKENS).logits)
+    edit_json(tmp_path / "out/config.json", drop=["rope_parameters"])
+    assert logit_gap(tmp_path / "out", their_model(tmp_path / "out")) < 1e-4
+
+
+@every_family
+def test_keys_that_a_config_leaves_out_have_transformers_defaults(tmp_path, family):
+    """Compared with the config as transformers writes it back, with every key filled in."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 30, "num_attention_heads": 32, "intermediate_size": 8}
+    given = sizes | {"model_type": FAMILIES[family].model_type, "vocab_size": 2**18}
+    for more in ({}, {"use_sliding_window": True, "sliding_window": 9} if "qwen" in family or "smol" in family else {}):
+        (tmp_path / "config.json").write_text(json.dumps(given | more))
+        transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "filled")
+        (shape, context), (filled, filled_context) = read_config(tmp_path), read_config(tmp_path / "filled")
+        assert (shape.by_key(), context) == (filled.by_key(), filled_context)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention = true"),
+        ("gemma3", {"rope_parameters": {"sliding_attention": LINEAR}}, 'sliding_attention.rope_type = "linear"'),
+        ("gemma3", {"rope_parameters": LINEAR}, "a table for each of the layer_types"),
+        ("gemma3", {"layer_types": ["linear_attention"] * 2}, "layer_types.*linear_attention"),
+        ("gemma3", {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        ("qwen2", {"use_sliding_window": False}, "sliding_window is unset or switched off"),
+        ("qwen3", {"attention_bias": True}, "attention_bias = true"),
+        ("qwen3", {"rope_parameters": {"full_attention": PLAIN}}, "a table for full_attention"),
+        ("mistral", {"layer_types": WINDOW["layer_types"]}, "has layer_types"),
+        ("phi3", {"rope_scaling": {"type": "longrope"}}, 'rope_type = "longrope"'),
+        ("phi3", {"rope_scaling": {"type": "yarn", "factor": 2.0}}, 'rope_type = "yarn"'),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map.*mine.Model"),
+    ],
+)
+def test_what_we_would_compute_differently_is_refused_by_name(saved, tmp_path, family, changes, named):
+    shutil.copy(saved(family) / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(UserError, match=named):
+        read_config(tmp_path)
+
+
+def test_phi_may_name_the_code_that_transformers_took_in(saved, tmp_path):
+    shutil.copy(saved("phi3") / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
+    assert read_config(tmp_path) == read_config(saved("phi3"))
+
+
+@pytest.mark.slow
+@every_family
+def test_a_model_from_scratch_learns_resumes_and_exports_as_its_family(tmp_path, family):
+    import transformers
+
+    keys = {"model__name": family, "model__n_layers": 6, "lr_scheduler__decay_type": "constant", "optimizer__lr": 0.02}
+    keys |= {"model__sliding_window": 5} if "sliding_window" in FAMILIES[family].keys else {}
+    for steps in (2, 4):
+        train(small(tmp_path / "run", training__steps=steps, **keys))
+    losses = [row["loss"] for row in rows(tmp_path / "run")]
+    assert len(losses) == 4 and losses[-1] < losses[0] < 7
+    warned = "PreTrainedTokenizerFast" in logged(export, str(tmp_path / "run"), tmp_path / "out")[1]
+    exported = their_model(tmp_path / "out")
+    assert type(exported).__name__.lower().startswith(family)
+    assert logit_gap(tmp_path / "run", exported, TOKENS % 301) < 1e-4
+    ours = open_source(str(tmp_path / "run")).tokenizer()
+    ids = [[ours.bos_id, *each] for each in ours.encode_batch(TEXTS)]
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out")(TEXTS).input_ids == ids
+    assert (their_tokenizer(tmp_path / "out")(TEXTS).input_ids != ids) == warned == (family == "qwen2")
+
+
+def test_qwens_own_tokenizer_is_exported_with_no_warning(saved, tmp_path):
+    shutil.copytree(saved("qwen2"), tmp_path / "qwen")
+    their_tokenizer(saved("qwen2")).save_pretrained(tmp_path / "qwen")  # which puts Qwen's rules in
+    assert "AutoTokenizer" not in logged(export, str(tmp_path / "qwen"), tmp_path / "out")[1]
+    ours = open_source(str(tmp_path / "qwen")).tokenizer()
+    assert their_tokenizer(tmp_path / "out")(TEXTS, add_special_tokens=False).input_ids == ours.encode_batch(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"model__qkv_bias": True}, "LlamaForCausalLM cannot state model.qkv_bias = True"),
+        ({"model__sliding_window": 5}, "LlamaForCausalLM cannot state model.sliding_window = 5"),
+        ({"model__dim": 30, "model__head_dim": 8}, "n_heads = 4 to divide model.dim = 30"),
+        ({"model__name": "qwen3", "model__qk_norm": "all"}, "Qwen3ForCausalLM cannot state model.qk_norm = all"),
+        ({"model__name": "phi3", "model__rope_scaling": True}, "Phi3ForCausalLM would compute another model.*llama3"),
+    ],
+)
+def test_a_switch_that_the_family_lacks_trains_but_is_not_exported(tmp_path, keys, named):
+    train(small(tmp_path / "run", training__steps=1, **keys))
+    with pytest.raises(UserError, match=named):
+        export(str(tmp_path / "run"), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_plan_tells_unlike_blocks_apart_and_counts_the_gathers_of_q_k_and_v(tmp_path):
+    sizes = {"model__dim": 128, "model__n_layers": 3, "model__n_heads": 8, "model__n_kv_heads": 2}
+    keys = {"model__name": "olmo3", "model__sliding_window": 32, "model__window_pattern": "SF"}
+    config = small(tmp_path / "run", parallelism__tensor_parallel_degree=4, training__seq_len=128, **sizes, **keys)
+    job = Job.of(config, config.model.shape(), 4, "cpu")
+    assert outline(job.unsharded).copies.items() >= {"layers.0": 2, "layers.1": 1}.items()
+    simulated = simulate(job, 0)
+    assert memory(job).peak == pytest.approx(simulated.peak_bytes, rel=0.05)
+    assert traffic(job) == pytest.approx(simulated.traffic(job), rel=0.01, abs=64)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "smollm3"])
+def test_a_packed_document_gets_the_logits_that_it_has_alone(saved, family):
+    reference, model = their_model(saved(family)), load_model(open_source(str(saved(family))))
+    with torch.no_grad():
+        alone = torch.cat([reference(part).logits for part in TOKENS.split([3, 24, 13], dim=1)], dim=1)
+        packed = model(TOKENS, document_starts=torch.tensor([0, 3, 27, 40, 43, 67, 80]))
+    torch.testing.assert_close(packed, alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_eval_on_2x2_gives_transformers_loss(ranks, saved, tmp_path):
+    folder, text = saved("gemma3"), write_text(tmp_path / "text.txt", 10)
+    keys = {"data.dataset": str(text), "training.precision": "float32", "parallelism.tensor_parallel_degree": 2}
+    ids = torch.tensor([[*their_tokenizer(folder)(text.read_text()).input_ids, 1]])
+    expected = their_model(folder)(ids, labels=ids).loss.item()
+    for figures in ranks(4)(evaluate, str(folder), load_config(overrides=keys | {"job.device": "cpu"})):
+        assert figures["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "keys", "degrees"),
+    [
+        ("gemma3", {"training__z_loss": 0.01}, {"tensor": 2, "context": 2}),
+        ("qwen2", {"lora__rank": 3}, {"tensor": 4}),
+        ("olmo3", {"optimizer__name": "Muon"}, {"tensor": 2}),
+    ],
+)
+def test_other_features_give_one_curve_on_any_mesh(ranks, saved, tmp_path, family, keys, degrees):
+    mesh = {f"parallelism__{axis}_parallel_degree": degree for axis, degree in degrees.items()}
+    train(fine_tuning(tmp_path / "one", saved(family), training__steps=3, **keys))
+    config = fine_tuning(tmp_path / "four", saved(family), training__steps=3, **keys, **mesh)
+    assert all(result.finished for result in ranks(4)(train_or_error, config))
+    for one, four in zip(rows(tmp_path / "one"), rows(tmp_path / "four"), strict=True):
+        assert (four["loss"], four["grad_norm"]) == pytest.approx((one["loss"], one["grad_norm"]), abs=1e-4)
+
+
+def shape_of(**keys):
+    return load_config(overrides={f"model.{key}": value for key, value in keys.items()}).model.shape()
+
+
+def test_a_name_sets_the_switches_a_flavour_the_sizes_and_a_key_beats_both():
+    shape = shape_of(name="gemma3", flavor="llama3-8B", sliding_window=0, qk_norm=False)
+    assert (shape.dim, shape.norm_placement, shape.rope_scaling) == (4096, "both", None)
+    assert (shape.window(0), shape.qk_norm) == (None, False)
+    assert shape_of(name="mistral", flavor="7B") == shape_of(flavor="mistral-7B") != shape_of(flavor="7B")
+    assert shape_of(qk_norm=True) == shape_of(qk_norm="head")
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"name": "olmo2", "flavor": "qwen3-4B"}, 'flavor = "qwen3-4B" is not of model.name = "olmo2"'),
+        ({"window_pattern": "SF"}, "window_pattern has no effect without a window"),
+        ({"window_pattern": "SL", "sliding_window": 8}, "window_pattern.*SF"),
+        ({"head_dim": 9}, "leaves RoPE 9 features"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "needs factor and original_max_position_embeddings"),
+        ({"rope_scaling": {"factor": 4.0, "beta_fast": 8.0}}, 'type "llama3" has no beta_fast'),
+    ],
+)
+def test_keys_that_do_not_fit_together_are_refused(keys, named):
+    with pytest.raises(UserError, match=named):
+        shape_of(**keys)
+
+
+def test_tp_may_divide_the_kv_heads_or_be_a_multiple_of_them():
+    assert shape_of(dim=96, n_heads=12, n_kv_heads=2).tensor_parallel_degrees() == [1, 2, 4, 6, 12]
+
+
+def test_a_window_lowers_attentions_flops():
+    full = shape_of(n_layers=3)
+    windowed = replace(full, sliding_window=100, window_pattern="SF")
+    assert full.flops_per_token(1000) - windowed.flops_per_token(1000) == 12 * 2 * 256 * 900
+    assert full.flops_per_token(50) == windowed.flops_per_token(50)
+
+
+def test_imported_weights_keep_their_family_but_may_take_another_window(saved, tmp_path):
+    for key, value in (("name", "olmo2"), ("head_dim", 8), ("qk_norm", False)):
+        with pytest.raises(UserError, match=rf"model\.{key} = {value}, but model.init_from"):
+            train(fine_tuning(tmp_path / "run", saved("qwen3"), **{f"model__{key}": value}))
+    keys = {"model__name": "qwen3", "model__head_dim": 10, "training__steps": 1}
+    train(fine_tuning(tmp_path / "run", saved("qwen3"), model__sliding_window=4, **keys))
+    with pytest.raises(UserError, match=r"model\.sliding_window is 6, and was 4"):
+        train(fine_tuning(tmp_path / "run", saved("qwen3"), model__sliding_window=6, **keys))
