@@ -244,7 +244,7 @@ def test_a_lora_run_can_be_the_base_of_another_on_a_mesh(ranks, run, tmp_path):
 def test_peft_loads_the_adapters_of_each_family_and_of_fused_matrices(tmp_path, family, targets):
     train(small(tmp_path / "scratch", model__name=family, model__n_kv_heads=2, training__steps=1))
     export(str(tmp_path / "scratch"), tmp_path / "base")
-    train(fine_tuning(tmp_path / "run", tmp_path / "base", lora__targets=targets, **KEYS))
+    train(fine_tuning(tmp_path / "run", tmp_path / "base", lora__targets=targets, **KEYS | {"optimizer__lr": 0.1}))
     export(str(tmp_path / "run"), tmp_path / "adapter", adapter=True)
     tokens = TOKENS[:, :13] % 100
     assert logit_gap(tmp_path / "run", with_peft(tmp_path / "base", tmp_path / "adapter"), tokens) < 1e-4
