@@ -97,14 +97,16 @@ def test_the_recommended_flags_give_the_recommended_row(plan, config, gpus):
 
 @pytest.mark.slow
 def test_flags_keep_a_batch_size_that_followed_the_micro_batch(plan):
-    best = marked(plan("--gpus", 4, *A100, "--training.micro_batch_size", 3), "recommended")
+    best = marked(plan("--gpus", 3, *A100, "--training.micro_batch_size", 4), "recommended")
     assert load_config(best["flags"]).training.global_batch_size == 12
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("node", [4, 8, 16])
 def test_on_a_slow_network_the_recommendation_gathers_weights_within_a_node(plan, node):
-    best = marked(plan(LLAMA_7B, "--gpus", 160, *A100, "--gpus-per-node", node, "--network", 3), "recommended")
+    # With one micro-batch a step, replicas would send as much between nodes as flat FSDP does.
+    flags = ("--gpus-per-node", node, "--network", 3, "--training.global_batch_size", 8 * 640)
+    best = marked(plan(LLAMA_7B, "--gpus", 160, *A100, *flags), "recommended")
     assert node % (160 // best["replicas"]) == 0
 
 
@@ -272,7 +274,8 @@ def assert_points_to_plan(message):
 
 def test_a_run_that_the_cpu_cannot_allocate_points_to_plan(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("GLIBC_TUNABLES", "")  # or the rank would be a child process
-    config = small(tmp_path / "run", model__vocab_size=10**16)  # more bytes than there are addresses
+    sizes = dict(model__vocab_size=2**24, model__dim=2**18, model__hidden_dim=2**20, model__n_layers=48)
+    config = small(tmp_path / "run", model__n_heads=2**11, **sizes)  # more bytes than there are addresses
     with pytest.raises(SystemExit) as ended:
         main(["train", str(as_file(config)), "--nproc", "1"])
     assert ended.value.code == 1
