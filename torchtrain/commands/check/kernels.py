@@ -197,6 +197,7 @@ def _block_errors(config: JobConfig) -> dict[str, float]:
 def _watch_a_step(config: JobConfig) -> tuple[int, list[str]]:
     """The third step of a real run. CUDA's own detector also finds copies that wait, and raises an error."""
     operators, kind = _Operators(), config.job.device
+    torch.set_num_threads(1)
 
     def after_step(run: Run, step: int) -> None:
         watching.close()

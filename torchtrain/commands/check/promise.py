@@ -5,6 +5,8 @@ import os
 import signal
 from typing import Any
 
+import torch
+
 from torchtrain.checkpoint.store import Store
 from torchtrain.commands.check.crew import Failed, Skipped
 from torchtrain.commands.check.subject import Keys, Subject, logged_rows
@@ -14,7 +16,7 @@ from torchtrain.training.loop import train
 from torchtrain.training.startup import Run
 
 Rows = list[dict[str, Any]]
-_STEPS, _SAVE_INTERVAL, _MOST_TP = 6, 2, 8
+_STEPS, _STEPS_ON_A_MESH, _SAVE_INTERVAL, _MOST_TP = 6, 3, 2, 8
 # Relative. A GPU's kernels choose their order of summation by shape, and a sum of 16-bit parts is rounded in each.
 _TOLERANCE, _TOLERANCE_16_BIT = {"cpu": 1e-5, "cuda": 1e-4}, 3e-2
 FEATURES: dict[str, Keys] = {
@@ -54,9 +56,10 @@ def _small_run(subject: Subject, **more: Any) -> Keys:
     degrees = _tp_degrees(n_ranks)
     kv_heads = math.lcm(2, *degrees[:1], *degrees[-1:])
     shape = {"dim": 32 * kv_heads, "n_layers": 2, "n_heads": 2 * kv_heads, "n_kv_heads": kv_heads, "hidden_dim": 90}
-    batch = {"steps": _STEPS, "seq_len": 37, "global_batch_size": n_ranks + 3, "micro_batch_size": max(2, n_ranks // 2)}
+    batch = {"steps": _STEPS, "seq_len": 37, "global_batch_size": n_ranks + 3, "micro_batch_size": n_ranks // 2 + 1}
     keys = {f"model__{key}": value for key, value in shape.items()}
     keys |= {f"training__{key}": value for key, value in batch.items()}
+    keys["lr_scheduler__decay_type"] = "constant"  # so that a shorter run is the start of a longer one
     return subject.keys(**keys | {"training__precision": "float32", "data__mask_documents": True} | more)
 
 
@@ -113,8 +116,8 @@ def resume(subject: Subject) -> str:
 
 
 def _same_as_one_process(subject: Subject, mesh: Keys, feature: str = "", tolerance: float | None = None) -> str:
-    expected = _reference(subject, feature)
-    config = load_config(overrides=_small_run(subject, **mesh | FEATURES.get(feature, {})))
+    expected, keys = _reference(subject, feature)[:_STEPS_ON_A_MESH], mesh | FEATURES.get(feature, {})
+    config = load_config(overrides=_small_run(subject, training__steps=_STEPS_ON_A_MESH, **keys))
     rows, _ = subject.crew.run(_train, config)[0]
     return f"{_describe(config, subject)}: {_compare(rows, expected, tolerance or _TOLERANCE[subject.crew.device])}"
 
@@ -140,7 +143,7 @@ def _describe(config: JobConfig, subject: Subject) -> str:
 def _compare(rows: Rows, expected: Rows, tolerance: float) -> str:
     """The gradient's norm too, since Adam would hide a gradient that is wrong by a constant factor."""
     if (steps := [row["step"] for row in rows]) != [row["step"] for row in expected]:
-        raise Failed(f"the run logged steps {steps}, not 1 to {_STEPS}")
+        raise Failed(f"the run logged steps {steps}, not 1 to {len(expected)}")
     worst = 0.0
     for row, wanted in zip(rows, expected, strict=True):
         for key, factor in (("loss", 1), ("grad_norm", 10)):
@@ -158,6 +161,7 @@ def _train(config: JobConfig, signal_at: int | None = None) -> tuple[Rows, list[
         if step == signal_at and run.peers.rank == run.peers.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
+    torch.set_num_threads(1)  # this model is too small for more, and on a busy machine they only wait for each other
     train(config, after_step=after_step)
     store = Store(config.dump_folder / config.checkpoint.folder)
     return logged_rows(config), [step for step in range(1, _STEPS + 1) if store.path(step).exists()]

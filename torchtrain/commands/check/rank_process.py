@@ -1,6 +1,7 @@
 """One rank in a process of its own, which can be asked where it is and be killed."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import re
@@ -97,6 +98,7 @@ class RankProcess:
 
 def _serve(work: Callable[[], Any], environment: dict[str, str], log: Path, pipe: Connection) -> None:
     os.setsid()
+    gc.freeze()  # or the collector would walk, and so copy, all that this process has inherited
     threading.Thread(target=_die_with_parent, daemon=True).start()
     multiprocessing.set_start_method("fork", force=True)  # or a library's locks get names, which a kill would leak
     os.environ.clear()
