@@ -59,6 +59,13 @@ def declare_cpu_attention_not_random() -> None:
     op._tags = [tag for tag in op.tags if tag != torch.Tag.nondeterministic_seeded]
 
 
+def allow_compilations(count: int) -> None:
+    """Of one function. Past its limit, which is 8, torch runs the function eagerly."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, count)
+
+
 def group_of(op: Any, args: Any) -> dist.ProcessGroup | None:
     """The group that an operator runs on, if it is a collective."""
     if op.namespace == "c10d":

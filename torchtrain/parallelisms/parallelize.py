@@ -16,7 +16,7 @@ from torchtrain.parallelisms.context import apply_context_parallel
 from torchtrain.parallelisms.fsdp import apply_fsdp
 from torchtrain.parallelisms.llama_table import apply_llama_table
 from torchtrain.runtime.device import compute_dtype
-from torchtrain.torch_private import declare_cpu_attention_not_random
+from torchtrain.torch_private import allow_compilations, declare_cpu_attention_not_random
 
 
 def parallelize_llama(
@@ -30,7 +30,7 @@ def parallelize_llama(
     reshard_after_forward: bool = True,
     replicate_degree: int = 1,
     context_degree: int = 1,
-    adapt: Callable[[Llama], None] | None = None,
+    adapt: Callable[[Llama], object] | None = None,
 ) -> Llama:
     """Shard a Llama over a (dp, tp) mesh, in place. Gradients are averaged over dp.
 
@@ -73,8 +73,9 @@ def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _compile(model: Llama, backend: str) -> None:
-    """The blocks are alike, so they share one compilation. The loss compiles its own middle."""
+    """Blocks that are alike share one compilation. The loss compiles its own middle."""
     declare_cpu_attention_not_random()
+    allow_compilations(32)  # a family has up to three kinds of block, each for training, validation and new lengths
     for block in model.layers:
         # deepcopy follows a partial's arguments to the copied block. A compiled method would keep running this one.
         block.forward = partial(torch.compile(_call, backend=backend), block.forward)
