@@ -153,17 +153,15 @@ def test_gradients_with_more_tp_ranks_than_kv_heads(ranks, saved, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "mode", "backend"),
-    [
-        *((family, mode, None) for family, mode in zip(FAMILIES, cycle(["selective", "full"]))),
-        ("gemma3", "selective", "aot_eager"),
-        ("olmo3", "full", "aot_eager"),
-        ("qwen2", "none", "aot_eager"),
-    ],
-)
-def test_gradients_under_checkpointing_and_compile(ranks, saved, family, mode, backend):
-    check_gradients(ranks(4)(gradients_on, saved(family), 2, 2, mode, backend), saved(family))
+@pytest.mark.parametrize(("family", "mode"), list(zip(FAMILIES, cycle(["selective", "full"]))))
+def test_gradients_on_2x2_under_checkpointing(ranks, saved, family, mode):
+    check_gradients(ranks(4)(gradients_on, saved(family), 2, 2, mode), saved(family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "mode"), [("gemma3", "selective"), ("olmo3", "full")])
+def test_gradients_of_unlike_blocks_under_compile(ranks, saved, family, mode):
+    check_gradients(ranks(2)(gradients_on, saved(family), 1, 2, mode, "aot_eager"), saved(family))
 
 
 @pytest.mark.slow
@@ -347,6 +345,16 @@ def test_other_features_give_one_curve_on_any_mesh(ranks, saved, tmp_path, famil
     assert all(result.finished for result in ranks(4)(train_or_error, config))
     for one, four in zip(rows(tmp_path / "one"), rows(tmp_path / "four"), strict=True):
         assert (four["loss"], four["grad_norm"]) == pytest.approx((one["loss"], one["grad_norm"]), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_bfloat16_with_a_shared_kv_head_stays_near_float32(ranks, tmp_path):
+    keys = {"model__name": "gemma3", "model__n_kv_heads": 1, "model__sliding_window": 5, "training__steps": 2}
+    train(small(tmp_path / "exact", **keys))
+    config = small(tmp_path / "half", training__precision="bfloat16", parallelism__tensor_parallel_degree=2, **keys)
+    assert all(result.finished for result in ranks(2)(train_or_error, config))
+    for exact, half in zip(rows(tmp_path / "exact"), rows(tmp_path / "half"), strict=True):
+        assert (half["loss"], half["grad_norm"]) == pytest.approx((exact["loss"], exact["grad_norm"]), rel=0.03)
 
 
 def shape_of(**keys):

@@ -192,12 +192,12 @@ class LlamaConfig:
 
 def _in_family(name: str, shape: LlamaConfig) -> LlamaConfig:
     """A Llama's sizes with a family's switches."""
-    return replace(shape, family=name, **{"rope_scaling": None} | FAMILIES[name].switches)
+    return replace(shape, family=name, rope_scaling=None, **FAMILIES[name].switches)
 
 
 def _published(name: str, dim: int, n_layers: int, heads: tuple[int, int], hidden_dim: int, **rest: Any) -> LlamaConfig:
-    sizes = {"dim": dim, "n_layers": n_layers, "n_heads": heads[0], "n_kv_heads": heads[1], "hidden_dim": hidden_dim}
-    return LlamaConfig(family=name, **FAMILIES[name].switches | sizes | rest)
+    sizes = LlamaConfig(dim=dim, n_layers=n_layers, n_heads=heads[0], hidden_dim=hidden_dim, vocab_size=1)
+    return replace(_in_family(name, sizes), n_kv_heads=heads[1], **rest)
 
 
 _QWEN2 = {"vocab_size": 151936, "tie_embeddings": True}
@@ -246,9 +246,11 @@ FLAVORS = {
     "phi3-3.8B": _published("phi3", 3072, 32, (32, 32), 8192, vocab_size=32064, sliding_window=2047),
 }
 if TYPE_CHECKING:
-    Flavor = FamilyName = str
+    Flavor = str
+    FamilyName = str
 else:
-    Flavor, FamilyName = Literal[*FLAVORS], Literal[*FAMILIES]
+    Flavor = Literal[*FLAVORS]
+    FamilyName = Literal[*FAMILIES]
 
 
 class ModelSection(Section):

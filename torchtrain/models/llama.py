@@ -128,7 +128,7 @@ class OutputHead(Linear):
     z_loss = 0.0  # above 0, the result is `Losses`, whose objective has this term too
     compile_backend: str | None = None
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, input: Tensor, targets: Tensor | None = None, grad_scale: Tensor | float = 1.0
     ) -> Tensor | Losses:
         if targets is None:

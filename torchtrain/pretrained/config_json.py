@@ -174,8 +174,8 @@ def _layer_patterns(family: Family, settings: _Settings) -> dict[str, Any]:
         if (listed := getattr(settings, key)) is not None and len(listed) < len(layers):
             raise UserError(f"{key} has {len(listed)} entries, but num_hidden_layers = {len(layers)}. Fix that.")
     if "no_rope_layers" in family.keys:
-        has_rope = settings.no_rope_layers or [(i + 1) % (settings.no_rope_layer_interval or 4) for i in layers]
-        patterns["rope_pattern"] = "".join("R" if has_rope[i] else "N" for i in layers)
+        given, interval = settings.no_rope_layers, settings.no_rope_layer_interval or 4
+        patterns["rope_pattern"] = "".join("R" if (given[i] if given else (i + 1) % interval) else "N" for i in layers)
 
     window = settings.sliding_window if settings.use_sliding_window or "use_sliding_window" not in family.keys else None
     if settings.layer_types and "layer_types" in family.keys:
