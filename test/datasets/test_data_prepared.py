@@ -54,7 +54,7 @@ def bucket(server, tmp_path):
     return f"s3://data/{tmp_path.name}", server.folder / "data" / tmp_path.name
 
 
-@pytest.fixture(params=["disk", "bucket"])
+@pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.slow)])
 def out(request):
     return ("tokens", Path("tokens")) if request.param == "disk" else request.getfixturevalue("bucket")
 
@@ -103,7 +103,11 @@ def test_a_run_resumes_on_a_bucket_and_another_starts_there_with_the_same_curve(
         assert curve(tmp_path / name) == curve(tmp_path / "raw run")
 
 
-@pytest.mark.parametrize(("out", "tokenizer"), [("disk", "raw/my.model"), ("bucket", None)], indirect=["out"])
+@pytest.mark.parametrize(
+    ("out", "tokenizer"),
+    [("disk", None), pytest.param("bucket", "raw/my.model", marks=pytest.mark.slow)],
+    indirect=["out"],
+)
 def test_on_a_new_machine_only_an_added_file_is_tokenised(out, monkeypatch, tokenizer):
     address, folder = out
     config = config_of(**{"tokenizer.path": tokenizer, "tokenizer.vocab_size": None if tokenizer else 300})

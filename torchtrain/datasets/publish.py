@@ -149,9 +149,9 @@ class _Writer:
         return record
 
     def _write_shard(self, shard: Shard) -> Header:
-        boundaries = shard.boundaries()
+        starts, switches = boundaries = shard.boundaries()
         width = shard.header.width if isinstance(shard, StoredShard) else 2 + 2 * (self.tokenizer.vocab_size > 2**16)
-        header = Header(SHARD_VERSION, *map(len, boundaries), shard.n_tokens, width, shard.digest)
+        header = Header(SHARD_VERSION, len(starts), len(switches), shard.n_tokens, width, shard.digest)
 
         def content() -> Iterator[bytes]:
             return shard_bytes(header, shard.read, boundaries)  # which verifies what it copies

@@ -32,7 +32,8 @@ def local_paths(name: str, key: str, configured_format: str, cache_root: Path, *
         close = difflib.get_close_matches(base, os.listdir(folder or ".") if os.path.isdir(folder or ".") else [], 1)
         hint = f"Did you mean {os.path.join(folder, close[0])}?" if close else f"Paths start at {os.getcwd()}."
         raise UserError(f"{key} = {name!r}: there is no such file or folder. {hint}")
-    top, ours = os.path.abspath(place if is_folder else _fixed_folder(place)), []
+    top = os.path.abspath(place if is_folder else _fixed_folder(place))
+    ours: list[str] = []
     is_dump_folder = functools.cache(_is_dump_folder)
 
     @functools.cache

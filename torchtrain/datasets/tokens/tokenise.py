@@ -158,11 +158,11 @@ def _recover(
             with closing(_Divider(part, Reader(source.options), tokenizer).texts()) as texts:
                 text = next(islice(texts, int(path.stem), None), None)
             arrays = _encode(text.segments, tokenizer, lambda _: None, 0, 0)[0] if text else None
-            if arrays is None or (header := header_of(*arrays)).digest != shard.digest:
+            if arrays is None or (made := header_of(*arrays)).digest != shard.digest:
                 path.unlink(missing_ok=True)
                 raise TorchtrainError(f"{source.name} now gives other tokens")
             write_shard(path, *arrays)
-            return header
+            return made
     except (TorchtrainError, OSError) as error:
         catalogue.forget()
         reason = str(error).partition(". ")[0].rstrip(".")
