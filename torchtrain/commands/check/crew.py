@@ -146,7 +146,7 @@ class Crew:
             runs = [[rank for _, rank in run] for _, run in groupby(enumerate(own), lambda pair: pair[1] - pair[0])]
             numbers = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
             text = f"rank{'s' * (len(own) > 1)} {numbers}"
-            is_node = len(own) == list(self.hosts.values()).count(host) < len(self.hosts)
+            is_node = len(own) == sum(each == host for each in self.hosts.values()) < len(self.hosts)
             names.append(text if host is None else f"node {host} ({text})" if is_node else f"{text} on {host}")
         return ", ".join(names[:4]) + f" and {len(names) - 4} more nodes" * (len(names) > 4)
 

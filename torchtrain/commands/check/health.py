@@ -48,7 +48,8 @@ def _flops(kind: str) -> tuple[float, float | None]:
         torch.set_num_threads(1)
         n, dtype = _MATRIX_SIZE[kind], compute_dtype("auto", kind)
         a, b, out = (torch.randn(n, n, device=device).to(dtype) for _ in range(3))
-        repeats, times = 10 if kind == "cuda" else 1, []
+        repeats = 10 if kind == "cuda" else 1
+        times: list[float] = []
         peers.any(False)
         end = time.monotonic() + _SECONDS_OF_PRODUCTS[kind]
         while time.monotonic() < end or len(times) < 50:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchtrain.builder import build_model
 from torchtrain.commands.check.crew import Failed, Skipped
-from torchtrain.commands.check.subject import Subject, joined, own_device
+from torchtrain.commands.check.subject import Keys, Subject, joined, own_device
 from torchtrain.config import JobConfig
 from torchtrain.models import IGNORE_INDEX, attention, loss
 from torchtrain.parallelisms import ParallelDims
@@ -28,7 +28,7 @@ from torchtrain.training.startup import Run
 # Tokens and width; rows, positions, heads, KV heads and head size; and a block. A GPU's are those of Llama 3.
 _LOSS = {"cpu": (70, 32), "cuda": (loss.CHUNK_TOKENS["cuda"] + 1000, 2048)}
 _ATTENTION = {"cpu": (2, 200, 4, 2, 16), "cuda": (2, 4096, 32, 8, 128)}
-_BLOCK = {
+_BLOCK: dict[str, Keys] = {
     "cpu": {"model__dim": 64, "model__n_heads": 4, "model__n_kv_heads": 2, "model__hidden_dim": 96},
     "cuda": {"model__flavor": "llama3-1B", "model__vocab_size": 32000, "training__seq_len": 2048},
 }
@@ -102,7 +102,8 @@ def _loss_errors(kind: str, n_rows: int) -> dict[str, float]:
         part = F.cross_entropy(x[start : start + 512] @ w.T, targets[start : start + 512], reduction="sum")
         part.backward()
         expected += part.detach()
-    wanted, errors = {"the loss": expected, "the input's gradient": x.grad, "the weight's gradient": w.grad}, {}
+    errors: dict[str, float] = {}
+    wanted = {"the loss": expected, "the input's gradient": x.grad, "the weight's gradient": w.grad}
     for backend in (None, "inductor")[: 2 if kind == "cuda" else 1]:
         leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
         total = loss.linear_cross_entropy(*leaves, targets, compile_backend=backend)
@@ -122,7 +123,8 @@ def _attend(kind: str, documents: bool, window: int | None = None) -> tuple[list
     *qkv, slope = _random(device, *((rows, length, n, size) for n in (heads, kv_heads, kv_heads, heads)))
     starts = _document_starts(rows, length)
     attend = attention.DocumentAttention(starts, device) if documents else attention.causal_attention
-    out = attend(*(x.requires_grad_() for x in qkv), window=window)
+    q, k, v = (x.requires_grad_() for x in qkv)
+    out = attend(q, k, v, window)
     out.backward(slope)
     return qkv, out, slope
 
@@ -178,7 +180,7 @@ def _block_errors(config: JobConfig) -> dict[str, float]:
         shape, mesh = replace(config.model.shape(), tie_embeddings=False), ParallelDims(1, 1, 1).build_mesh(kind)
         torch.manual_seed(0)
         tokens, targets = torch.randint(shape.vocab_size, (2, 2, length), device=device)
-        results = []
+        results: list[dict[str, Any]] = []
         for precision in (str(_short_type(kind)).removeprefix("torch."), "float32"):
             training = config.training.model_copy(update={"precision": precision, "compile": precision != "float32"})
             model = build_model(shape, config.model_copy(update={"training": training}), mesh, device)

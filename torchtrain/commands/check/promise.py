@@ -57,7 +57,7 @@ def _small_run(subject: Subject, **more: Any) -> Keys:
     kv_heads = math.lcm(2, *degrees[:1], *degrees[-1:])
     shape = {"dim": 32 * kv_heads, "n_layers": 2, "n_heads": 2 * kv_heads, "n_kv_heads": kv_heads, "hidden_dim": 90}
     batch = {"steps": _STEPS, "seq_len": 37, "global_batch_size": n_ranks + 3, "micro_batch_size": n_ranks // 2 + 1}
-    keys = {f"model__{key}": value for key, value in shape.items()}
+    keys: Keys = {f"model__{key}": value for key, value in shape.items()}
     keys |= {f"training__{key}": value for key, value in batch.items()}
     keys["lr_scheduler__decay_type"] = "constant"  # so that a shorter run is the start of a longer one
     return subject.keys(**keys | {"training__precision": "float32", "data__mask_documents": True} | more)
