@@ -105,7 +105,7 @@ def test_flags_keep_a_batch_size_that_followed_the_micro_batch(plan):
 @pytest.mark.parametrize("node", [4, 8, 16])
 def test_on_a_slow_network_the_recommendation_gathers_weights_within_a_node(plan, node):
     # With one micro-batch a step, replicas would send as much between nodes as flat FSDP does.
-    flags = ("--gpus-per-node", node, "--network", 3, "--training.global_batch_size", 8 * 640)
+    flags = ("--gpus-per-node", node, "--network", 3, "--training.global_batch_size", 32 * 640)
     best = marked(plan(LLAMA_7B, "--gpus", 160, *A100, *flags), "recommended")
     assert node % (160 // best["replicas"]) == 0
 
