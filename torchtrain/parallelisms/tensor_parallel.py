@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel, parallelize_module
 
+from torchtrain.config.degrees import share
 from torchtrain.parallelisms.mesh import axis
-from torchtrain.torch_private import shard_offsets
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -122,7 +122,8 @@ class VocabParallelEmbedding(Replicated):
 
 
 def _own_rows(embedding: Any, args: tuple[Tensor]) -> Tensor:
-    rows, index = embedding.weight.to_local(), args[0] - shard_offsets(embedding.weight)[0]
+    rows, mesh = embedding.weight.to_local(), embedding.weight.device_mesh
+    index = args[0] - share(len(embedding.weight), mesh.size()) * mesh.get_local_rank()
     vars(embedding).update(weight=rows, held=(index >= 0) & (index < len(rows)))  # hides the parameter for this call
     return index % len(rows)
 
