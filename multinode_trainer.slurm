@@ -6,8 +6,8 @@
 # To submit from another folder, set TORCHTRAIN_ROOT to the checkout.
 
 #SBATCH --job-name=torchtrain
+# With no count of tasks, which would hold a range such as --nodes=16-20 to its minimum.
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 # All of a node's memory, which --exclusive does not give. A background save needs a copy of the state there.
 #SBATCH --mem=0

@@ -154,6 +154,15 @@ def test_load_step_goes_back_and_deletes_nothing(unbroken, tmp_path):
     assert "already finished, at step 10" in log and saved_steps(back) == [3, 6, 9, 10]
 
 
+def test_a_run_of_epochs_goes_back_to_load_step_only_once(tmp_path):
+    keys = {"training__epochs": 1, "training__global_batch_size": 30, "checkpoint__interval": 1, "model__n_layers": 1}
+    last = train(small(tmp_path / "run", checkpoint__keep_latest_k=0, **keys)).step
+    back = small(tmp_path / "run", checkpoint__load_step=1, **keys)
+    assert stopped(back, 1).step == 2 < last
+    assert "already, and goes on from its newest" in logged(train, back)[1]
+    assert "already finished" in logged(train, back)[1]
+
+
 def test_a_changed_rate_and_batch_are_logged_and_honoured(tmp_path):
     stopped(small(tmp_path / "run"), 5)
     _, log = logged(train, small(tmp_path / "run", optimizer__lr=0.008, training__global_batch_size=2))
