@@ -162,7 +162,7 @@ def test_a_crash_is_requeued_only_after_progress(cluster, tmp_path):
 def test_a_job_with_a_replica_on_each_node_loses_one_and_goes_on(tmp_path):
     config = endless(tmp_path / "run", checkpoint__interval=5, parallelism__data_parallel_replicate_degree=2)
     with slurm_cluster() as own:
-        job = own.submit(tmp_path / "log", as_file(config), options=["--nodes=1-2"])
+        job = own.submit(tmp_path / "log", as_file(config), options=["--nodes=1-2"], NGPU="1")
         assert job.wait_for(lambda: re.search(r"(\d) nodes meet", job.output))[1] == "2"
         until(lambda: re.search(r"dp 2 x tp 1 in 2 replicas.* saved ", job.output, re.DOTALL), lambda: job.output)
         own.hosts[1].power_off()
