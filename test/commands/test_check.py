@@ -12,12 +12,13 @@ import pytest
 import torch
 from support.runs import ROOT, TORCHRUN, run
 
-from torchtrain import UserError
+from torchtrain import UserError, load_config
 from torchtrain.commands.check import health, setting
 from torchtrain.commands.check.checklist import check
 from torchtrain.commands.check.crew import Crew, Failed
 from torchtrain.models import attention, loss
 from torchtrain.optim.update import Optimizer
+from torchtrain.pretrained.config_json import config_json
 from torchtrain.runtime.control import Control
 
 SMALL = ["--model.dim=32", "--model.n_heads=2", "--model.hidden_dim=48", "--model.vocab_size=300"]
@@ -207,6 +208,16 @@ def test_a_config_takes_real_steps_with_none_of_its_data(checked, gpus, expected
     flags = [*SMALL, "--data.dataset=absent.txt", "--training.global_batch_size=64", "--training.micro_batch_size=1"]
     result = checked("real steps", flags=flags, gpus=gpus)["config: real steps"]
     assert result.startswith("pass") and all(words in result for words in (expected, "tokens/s", "MFU", "plan has"))
+
+
+@pytest.mark.slow
+def test_a_config_that_starts_from_a_model_needs_only_its_shape(checked, tmp_path_factory):
+    shape = load_config([*SMALL, "--model.name=gemma3", "--model.sliding_window=9"]).model.shape()
+    (folder := tmp_path_factory.mktemp("model")).joinpath("config.json").write_text(
+        json.dumps(config_json(shape, 256, "float32"))
+    )
+    flags = [f"--model.init_from={folder}", "--lora.rank=2", "--training.seq_len=32"]
+    assert checked("real steps", flags=flags, n_processes=1)["config: real steps"].startswith("pass")
 
 
 @pytest.mark.parametrize(("options", "message"), [({"gpus": 8}, "Name one"), ({"only": ["speeed"]}, "matrix speed;")])
