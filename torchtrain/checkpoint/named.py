@@ -18,7 +18,7 @@ def checkpoint_at(place: Path) -> Path | None:
     if is_checkpoint(place):
         return place
     store = _store_at(place)
-    return store and store.path(store.steps()[-1])
+    return store.path(store.steps()[-1]) if store else None
 
 
 def names_best(name: str) -> bool:

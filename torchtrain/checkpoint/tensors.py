@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.checkpoint import ChunkStorageMetadata, ReadItem
+from torch.distributed.checkpoint import ChunkStorageMetadata, ReadItem, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 
@@ -119,7 +119,7 @@ class SavedTensors:
         content = peers.from_first(content) if peers else content
         with self._together():
             self._index = parse_index(content, folder / INDEX)
-        self._entries: dict[str, Any] = self._index.state_dict_metadata
+        self._entries = cast("dict[str, TensorStorageMetadata]", self._index.state_dict_metadata)
         self.shapes: dict[str, torch.Size] = {name: entry.size for name, entry in self._entries.items()}
         self.names = list(self.shapes)  # with a dot between nested keys
 
