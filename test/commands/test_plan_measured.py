@@ -13,8 +13,8 @@ from support.runs import ROOT, as_file, small
 
 from torchtrain import load_config, train
 from torchtrain.cli import main
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.command import job_of, model_shape
-from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import Measurement
 from torchtrain.commands.plan.memory import memory, traffic
 from torchtrain.commands.plan.simulate import simulate

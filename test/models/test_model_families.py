@@ -31,7 +31,7 @@ from torchtrain.builder import new_model
 from torchtrain.commands.evaluate import evaluate
 from torchtrain.commands.export import export
 from torchtrain.commands.generate import Sampling, load_model, sample
-from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.memory import memory, traffic
 from torchtrain.commands.plan.simulate import simulate
 from torchtrain.commands.plan.trace import outline

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, ReadItem, TensorS
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 
-from torchtrain.checkpoint.index import Whole, Written, build_index, parse_index
+from torchtrain.checkpoint.dcp_metadata import Whole, Written, build_index, parse_index
 from torchtrain.checkpoint.manifest import (
     INDEX,
     DamagedCheckpoint,

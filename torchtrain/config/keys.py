@@ -9,7 +9,7 @@ from torchtrain.config.schema import JobConfig
 from torchtrain.config.section import Section
 
 SECTIONS: dict[str, type[Section]] = {
-    name: field.default_factory  # type: ignore[misc]
+    name: field.default_factory
     for name, field in JobConfig.model_fields.items()
     if isinstance(field.default_factory, type(Section))
 }

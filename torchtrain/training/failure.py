@@ -22,9 +22,10 @@ class Failure:
     @contextmanager
     def put_off(self, *kinds: type[Exception]) -> Iterator[None]:
         """An explained error, or one of `kinds`, ends only the block."""
+        kinds += (TorchtrainError, OSError)
         try:
             yield
-        except (TorchtrainError, OSError, *kinds) as error:
+        except kinds as error:
             self.error = self.error or error
 
     def until(self, items: Iterator[T], *last: T) -> Iterator[T]:

@@ -11,9 +11,9 @@ import torch
 from torchtrain.builder import build_model
 from torchtrain.commands.check.crew import Failed, Skipped
 from torchtrain.commands.check.subject import Subject, logged_rows, own_device
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import MARGIN
 from torchtrain.commands.plan.command import job_of
-from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.memory import memory
 from torchtrain.commands.plan.simulate import optimizer_of
 from torchtrain.config import JobConfig, load_config

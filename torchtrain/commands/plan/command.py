@@ -11,8 +11,8 @@ from torchtrain.builder import shape_of_source
 from torchtrain.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from torchtrain.checkpoint.named import checkpoint_at
 from torchtrain.commands.plan import report
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import Cluster
-from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.measure import Traffic
 from torchtrain.commands.plan.memory import memory, traffic
 from torchtrain.commands.plan.rows import fewest_gpus, fits, largest_micro_batch, layouts, recommend

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
-from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.torch_private import (
     FakeTensor,
     FakeTensorMode,

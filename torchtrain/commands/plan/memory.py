@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.measure import Traffic, sent
 from torchtrain.commands.plan.trace import Stage, outline, trace
 from torchtrain.config.degrees import share

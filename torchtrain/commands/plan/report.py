@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import GIB, MARGIN, STAND_IN, Cluster
-from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.memory import Memory
 from torchtrain.commands.plan.rows import MOST_GPUS, NEAR_TIE
 from torchtrain.commands.plan.speed import OF_BANDWIDTH, OF_PEAK

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import product
 from typing import get_args
 
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import Cluster
-from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.memory import memory
 from torchtrain.commands.plan.speed import step_seconds
 from torchtrain.config.degrees import divisors, share, splits_vocabulary

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.builder import build_model
-from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.measure import FakeFloats, Measurement, replaced
 from torchtrain.models import Llama, attention, loss
 from torchtrain.models.loss import CHUNK_TOKENS

@@ -2,8 +2,8 @@
 
 import math
 
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import Cluster
-from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.memory import traffic
 from torchtrain.commands.plan.trace import outline
 

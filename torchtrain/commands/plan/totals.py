@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import Cluster
-from torchtrain.commands.plan.layout import Job
 from torchtrain.commands.plan.speed import step_seconds
 from torchtrain.commands.plan.trace import outline
 from torchtrain.config import JobConfig

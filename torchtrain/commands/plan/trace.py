@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from torchtrain.commands.plan.layout import Job
+from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.measure import FakeFloats, Measurement, replaced, sent
 from torchtrain.commands.plan.simulate import fake_batch, fake_rank, loss_chunk, meta_model, optimizer_of
 from torchtrain.config.degrees import divisors
