@@ -181,6 +181,7 @@ def test_stages_load_from_a_file_or_a_flag_and_dump_as_they_were(tmp_path):
     [
         (["--stages=[{from_step = 2}]"], "stage 1: .* should set dataset, seq_len or global_batch_size"),
         (["--stages=[{from_step = 2, lr = 1}]"], "stage 1: lr: a stage has only the keys"),
+        (["--stages=[{start_step = 2}]"], "stage 1: start_step: a stage has only the keys"),
         (["--stages=[{from_step = 2, seq_len = 1}, {from_step = 2, seq_len = 2}]"], "List the stages in order"),
         (["--training.tokens=2X"], "should be a whole number of tokens"),
         (["--training.tokens=1.5"], "should be a whole number of tokens"),

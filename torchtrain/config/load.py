@@ -167,7 +167,8 @@ def _explain(errors: list[ErrorDetails], settings: dict[str, _Setting]) -> str:
     """One line for each wrong key, as its user spelt it."""
     lines: dict[str, str] = {}
     # A key of several types fails once for each; the failure that got deepest is about the type that was meant.
-    for error in sorted(errors, key=lambda error: (-len(error["loc"]), error["type"].endswith("_type"))):
+    # A key that is missing may only be misspelt, so the unknown one is named first.
+    for error in sorted(errors, key=lambda e: (-len(e["loc"]), e["type"].endswith(("_type", "missing")))):
         key = ".".join(map(str, error["loc"][:2]))
         reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
         if error["loc"][:1] == ("stages",) and len(error["loc"]) > 1:
