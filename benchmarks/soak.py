@@ -26,6 +26,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from torchtrain import load_config, train
+from torchtrain.runtime.device import take_turns_on_cores
 
 STEPS, TOLERANCE = 10, 1e-5
 MESHES = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (3, 1, 1), (2, 1, 2), (2, 2, 1), (4, 1, 2)]  # dp, tp, replicas
@@ -111,6 +112,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    take_turns_on_cores()
     logging.getLogger("torchtrain").addHandler(logging.NullHandler())
     chance, scratch = random.Random(options.seed), Path(tempfile.mkdtemp(prefix="soak-"))
     os.environ["TORCHTRAIN_CACHE"] = str(scratch / "cache")

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torchtrain.commands.check.rank_process import sharing_variables
+from torchtrain.runtime.device import take_turns_on_cores
 
 TIMEOUT = 300
 
@@ -92,6 +93,7 @@ def _serve(rank, size, device, backend, store, environment, pipe):
     faulthandler.enable()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    take_turns_on_cores()
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(backend, store, timedelta(seconds=TIMEOUT), size, rank)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import torch
@@ -42,6 +42,8 @@ def set_up_device(requested: str, ranks: Ranks) -> torch.device:
     if ranks.local_size > 1 and (threads is None or (threads == "1" and "TORCHTRAIN_KEEP_THREADS" not in os.environ)):
         torch.set_num_threads(max(1, usable_cores() // ranks.local_size))
     if kind == "cpu":
+        if ranks.local_size > usable_cores():
+            take_turns_on_cores()
         return torch.device("cpu")
     try:
         torch.cuda.set_device(ranks.local_rank)
@@ -49,6 +51,17 @@ def set_up_device(requested: str, ranks: Ranks) -> torch.device:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"torch {torch.__version__} cannot start GPU {ranks.local_rank} ({reason}). {_FIX}") from None
     return torch.device("cuda", ranks.local_rank)
+
+
+def take_turns_on_cores() -> None:
+    """Keep the threads and processes that start from now on from interrupting others when they wake. Linux only.
+
+    gloo's thread spins while the thread that it interrupted holds its lock, which halves the speed of a collective
+    where there are more ranks than cores.
+    """
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextmanager
