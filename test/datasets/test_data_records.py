@@ -128,6 +128,33 @@ def test_parquet_columns_mean_what_fields_do(tmp_path, name):
     assert read(tmp_path / "a.parquet") == [text]
 
 
+@pytest.mark.parametrize("way", ["structs", "JSON values"])
+def test_a_tool_call_in_a_table_has_only_its_own_arguments(tmp_path, way):
+    def record(name):
+        calls = [{"name": "f", "arguments": {name: 1}}]
+        return {"tools": [{"properties": {name: {"type": "x"}}}], "messages": [user(), assistant("", tool_calls=calls)]}
+
+    table = pyarrow.Table.from_pylist([record("m"), record("n")])
+    if way == "JSON values":  # as `datasets` stores objects whose fields vary
+
+        def as_json(values):
+            return pyarrow.array(map(json.dumps, values), pyarrow.json_())
+
+        tools = pyarrow.StructArray.from_arrays([as_json({name: {"type": "x"}} for name in "mn")], ["properties"])
+        turns = as_json(record("m")["messages"] + record("n")["messages"])
+        lists = pyarrow.ListArray.from_arrays
+        table = pyarrow.table({"tools": lists([0, 1, 2], tools), "messages": lists([0, 2, 4], turns)})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    text = 'tools [{"properties": {"?": {"type": "x"}}}];user=q;assistant=[[{"name": "f", "arguments": {"?": 1}};]]'
+    assert read(tmp_path / "a.parquet") == [text.replace("?", name) for name in "mn"]
+
+
+def test_a_column_of_json_values_gives_its_strings_unquoted(tmp_path):
+    answers = pyarrow.array(['"a"', '{"n": 1}'], pyarrow.json_())
+    pyarrow.parquet.write_table(pyarrow.table({"question": ["q", "q"], "answer": answers}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [ONE, 'user=q;assistant=[[{"n": 1};]]']
+
+
 WARNED = {
     "chosen after turns": (
         {"messages": [*EARLIER, user()], "chosen": assistant(), "rejected": assistant("no")},

@@ -73,7 +73,7 @@ class TurnReader:
         return weight != off
 
     def _turn(self, given: dict[str, Any]) -> ReadTurn:
-        # A Parquet file gives each turn the fields of all, and null where it has none.
+        # JSON that was exported from a table gives each turn the fields of all, and null where it has none.
         fields = {plain(key): value for key, value in given.items() if value is not None}
         role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
         if not isinstance(role, str) or plain(role) not in _ROLES:
