@@ -65,6 +65,7 @@ HONOURED = {
     },
     "an empty weight": ({"messages": [user(), assistant(weight=float("nan"))]}, ONE),
     "lists as pandas writes them": ({"prompt": str([user()]), "completion": str([assistant()])}, ONE),
+    "a copy of the prompt": ({"prompt": "q", "messages": [user(), assistant()], "answer": "a"}, ONE),
     "a true label": ({"prompt": "q", "completion": "a", "label": True}, ONE),
     "parts": (
         {"messages": [user([{"type": "text", "value": "q"}]), assistant([{"type": "output_text", "text": "a"}])]},
@@ -173,6 +174,12 @@ WARNED = {
         "rejected is not used",
     ),
     "choices": ({"question": "q", "answer": "a", "choices": ["a", "b"]}, ONE, "choices is not a part of the prompt"),
+    "a second prompt": ({"instruction": "q", "question": "x", "answer": "a"}, ONE, "question is not a part of the"),
+    "a response beside turns": (
+        {"messages": [user(), assistant(), user("p")], "response": "b"},
+        ONE + "user=p;",
+        "response is not used. Set data.response_field",
+    ),
     "tools as prose": ({"question": "q", "answer": "a", "tools": "a hammer"}, ONE, "tools is not a list"),
     "a weight as prose": ({"question": "q", "answer": "a", "weight": "5 kg"}, ONE, "weight is not a number"),
     "a class label": ({"question": "q", "answer": "a", "label": 0}, ONE, "label is not used"),
@@ -204,6 +211,13 @@ def test_a_record_that_is_marked_as_wrong_is_left_out_and_counted(tmp_path, capl
     good = {"prompt": "q", "completion": "a"}
     assert read_records(tmp_path, good | {"completion": "wrong"} | fields, good) == [ONE]
     assert f"left out 1 record {warning}" in caplog.text
+
+
+def test_unanswered_turns_name_the_field_that_has_their_response(tmp_path):
+    record = {"messages": [user()], "completion": "a"}
+    with pytest.raises(UserError, match=r"completion is not used\. Set data\.response_field"):
+        read_records(tmp_path, record)
+    assert read_records(tmp_path, record, response_field="completion") == [ONE]
 
 
 def test_a_turn_with_no_weight_is_not_learnt_even_with_the_prompts(tmp_path):

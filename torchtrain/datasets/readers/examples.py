@@ -1,6 +1,6 @@
 """What a record with responses means: which turns it has, which are learnt, and what its other fields change."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from torchtrain.datasets.readers.fields import (
 )
 from torchtrain.datasets.readers.turns import ONLY_TEXT, REASONING, ReadTurn, TurnReader, are_turns, reasoning_fields
 
+PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input")
+RESPONSES = ("output", "response", "completion", "chosen", "solution", "answer")
 _INPUTS = ("context", "input")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _LABELS = ("label", "kto_tag")
@@ -38,7 +40,7 @@ _UNUSED = {
     **{name: f"{name} is not a number, so it is not used" for name in _WEIGHTS},
 }
 # All that are read beside a record's prompt and response, apart from pictures and their like.
-OTHER_FIELDS = {*_SYSTEMS, "labels", *_FOR_TEMPLATE, *_MASKS, *_UNUSED}
+OTHER_FIELDS = {*PROMPTS, *RESPONSES, *_SYSTEMS, "labels", *_FOR_TEMPLATE, *_MASKS, *_UNUSED}
 
 
 class Example(NamedTuple):
@@ -82,6 +84,7 @@ def read_example(row: Mapping[str, Any], main: Mapping[str, Any], options: ReadO
             last |= reasoning_fields(string(others.pop(name), name, options.encoding))
     variables = _variables(others, options.encoding)
     notes = reader.notes + [_UNUSED[name] for name in others if name in _UNUSED]
+    notes += _passed_over(others, turns, is_prompt_named=bool(options.prompt_field))
     untrained = frozenset(i for i, turn in enumerate(turns) if not turn.is_trained)
     return Example([turn.message for turn in turns], untrained, variables, notes)
 
@@ -110,6 +113,18 @@ def _is_wanted(others: dict[str, Any], reader: TurnReader) -> bool:
     names = [name for name, flag in flags.items() if flag in ("true", "false")]
     names += (name for name in _WEIGHTS if name in others and not is_blank(number(others[name])))
     return all([reader.is_on(others.pop(name), name) for name in names])
+
+
+def _passed_over(others: Mapping[str, Any], turns: list[ReadTurn], *, is_prompt_named: bool) -> Iterator[str]:
+    """Remarks on a second prompt that the turns lack, and on a response that they end without."""
+    for name, value in others.items():
+        if name in _UNUSED:
+            continue
+        if name in RESPONSES and turns and turns[-1].message["role"] != "assistant":
+            yield f"{name} is not used. Set data.response_field to train on it"
+        elif name in PROMPTS and isinstance(value, str) and not is_prompt_named:
+            if not any(value.strip() in str(turn.message.get("content")) for turn in turns):
+                yield f"{name} is not a part of the prompt"
 
 
 def _main_turns(main: Mapping[str, Any], others: dict[str, Any], reader: TurnReader) -> list[ReadTurn]:

@@ -5,14 +5,20 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from torchtrain.config.reading import ReadOptions
-from torchtrain.datasets.readers.examples import OTHER_FIELDS, Example, TokenIds, read_example, read_token_ids
+from torchtrain.datasets.readers.examples import (
+    OTHER_FIELDS,
+    PROMPTS,
+    RESPONSES,
+    Example,
+    TokenIds,
+    read_example,
+    read_token_ids,
+)
 from torchtrain.datasets.readers.faults import BadRecord, Tally
 from torchtrain.datasets.readers.fields import describe, is_blank, is_media, plain, string
 from torchtrain.errors import UserError
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input")
-_RESPONSES = ("output", "response", "completion", "chosen", "solution", "answer")
 
 # The fields that tell each kind of record. The first that fits is taken: the Alpaca data set has a `text` field too,
 # which would make its prompts targets.
@@ -26,7 +32,7 @@ _LAYOUTS: list[tuple[str, tuple[str, ...]]] = [
     ("text", ("content",)),
     ("ids", ("input_ids",)),
     ("example", ("conversation",)),
-    *(("example", pair) for pair in product(_PROMPTS, _RESPONSES)),
+    *(("example", pair) for pair in product(PROMPTS, RESPONSES)),
 ]
 _WRAPPERS = ("data", "records", "rows", "items", "examples")
 _NAME_THE_FIELDS = (
@@ -125,6 +131,7 @@ class Layout:
             self._tally.unlabelled += 1
         else:
             self._tally.unanswered += 1
+            self._tally.note(dict.fromkeys(example.notes))  # one may name the field that has the response
         return None
 
     def _text(self, value: Any, name: str) -> Record | None:
@@ -163,7 +170,7 @@ def _layouts(options: ReadOptions) -> Iterable[tuple[str, tuple[str, ...]]]:
         return [("ids" if plain(text) == "input_ids" else "text", (text,))]
     if not prompt and not response:
         return _LAYOUTS
-    pairs = product([prompt] if prompt else _CONVERSATIONS + _PROMPTS, [response] if response else _RESPONSES)
+    pairs = product([prompt] if prompt else _CONVERSATIONS + PROMPTS, [response] if response else RESPONSES)
     alone = [] if response or not prompt else [(prompt,)]  # a whole conversation
     return [("example", names) for names in (*pairs, *alone) if len(set(map(plain, names))) == len(names)]
 
@@ -173,7 +180,7 @@ def _beside_text(names: set[str]) -> list[str]:
     notes = [f"{name} is not used, as only text is trained on" for name in sorted(filter(is_media, names))]
     if names >= {"input_ids", "labels"}:
         notes.append('input_ids and labels are not used. Set data.text_field = "input_ids" to train on them')
-    if pair := next((pair for pair in product(_PROMPTS, _RESPONSES) if names.issuperset(pair)), None):
+    if pair := next((pair for pair in product(PROMPTS, RESPONSES) if names.issuperset(pair)), None):
         notes.append(
             "{} and {} are not used. Set data.prompt_field and data.response_field to train on them".format(*pair)
         )
