@@ -239,6 +239,7 @@ def test_a_turn_with_no_weight_is_not_learnt_even_with_the_prompts(tmp_path):
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, r"labels\[0\] is 6, but input_ids\[0\] is 5.*not shifted"),
         ({"input_ids": [5, 6], "labels": [6]}, "labels has 1 values, and input_ids 2"),
         ({"input_ids": [5, 600]}, "input_ids has 600, but the tokenizer's ids run from 0 to 599"),
+        ({"input_ids": [5, 6], "pixel_values": [[0.5]]}, "the record has 'pixel_values'"),
         ({"input_ids": [5, 6.5]}, "input_ids is not a list of integers"),
     ],
 )
@@ -272,6 +273,22 @@ def test_token_ids_train_as_they_are(tmp_path, caplog):
     assert "left out 1 record whose labels" in caplog.text
     with pytest.raises(UserError, match=r"holds token ids\. Set tokenizer\.path"):
         corpus_of(path, tokenizer=None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept", "warning"),
+    [
+        ({"weight": 0}, [], "left out 1 record whose label is false or whose weight is 0"),
+        ({"label": [-100, 6, 7]}, [5, 6, 7], "in 1 record, label is not used"),
+        ({"seq_lengths": [2, 1]}, [5, 6, 7], "in 1 record, seq_lengths is not used, so the examples"),
+        ({"position_ids": [0, 1, 0]}, [5, 6, 7], "in 1 record, position_ids is not used, so the examples"),
+        ({"position_ids": [0, 0, 1], "attention_mask": [0, 1, 1], "seq_lengths": [2]}, [6, 7], ""),
+    ],
+)
+def test_other_fields_of_token_ids_are_honoured_or_counted(tmp_path, caplog, fields, kept, warning):
+    path = write(tmp_path / "a.jsonl", json_lines([{"input_ids": [8, 9]}, {"input_ids": [5, 6, 7], **fields}]))
+    assert tokens_of(samples_of(path)) == [8, 9, *kept]
+    assert warning in caplog.text if warning else not caplog.text
 
 
 @pytest.mark.parametrize("kind", ["bytes", "spaces"])

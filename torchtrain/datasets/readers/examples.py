@@ -1,7 +1,7 @@
 """What a record with responses means: which turns it has, which are learnt, and what its other fields change."""
 
 from collections.abc import Iterator, Mapping
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 from torchtrain.config.reading import ReadOptions
@@ -35,12 +35,14 @@ _UNUSED = {
     "chosen": "chosen is not used. Set data.response_field to train on it",
     "input_ids": 'input_ids is not used. Set data.text_field = "input_ids" to train on it',
     **{name: f"{name} is not a part of the prompt" for name in (*_INPUTS, "choices", "options")},
-    **{name: f"{name} is not used" for name in (*_LABELS, *REASONING, "tool_calls", "seq_lengths", "train_on")},
+    **{name: f"{name} is not used" for name in (*_LABELS, *REASONING, "tool_calls", "train_on")},
     **{name: f"{name} is not a list, so it is not used" for name in ("history", "tools", "functions")},
     **{name: f"{name} is not a number, so it is not used" for name in _WEIGHTS},
 }
+_PACKED = "{} is not used, so the examples that are packed into the record see each other. Give each its own record"
+_BESIDE_IDS = {"labels", *_MASKS, *_LABELS, *_WEIGHTS, "label_ids", "seq_lengths", "position_ids"}
 # All that are read beside a record's prompt and response, apart from pictures and their like.
-OTHER_FIELDS = {*PROMPTS, *RESPONSES, *_SYSTEMS, "labels", *_FOR_TEMPLATE, *_MASKS, *_UNUSED}
+OTHER_FIELDS = {*PROMPTS, *RESPONSES, *_SYSTEMS, *_FOR_TEMPLATE, *_BESIDE_IDS, *_UNUSED}
 
 
 class Example(NamedTuple):
@@ -53,6 +55,7 @@ class Example(NamedTuple):
 class TokenIds(NamedTuple):
     ids: list[int]
     is_target: list[bool] | None  # None where the record has no labels and no mask
+    notes: list[str]
 
 
 def read_example(row: Mapping[str, Any], main: Mapping[str, Any], options: ReadOptions) -> Example | None:
@@ -89,10 +92,18 @@ def read_example(row: Mapping[str, Any], main: Mapping[str, Any], options: ReadO
     return Example([turn.message for turn in turns], untrained, variables, notes)
 
 
-def read_token_ids(row: Mapping[str, Any], value: Any) -> TokenIds:
-    """A record that is tokenised already, with labels as `transformers` takes them: each is its token, or -100."""
+def read_token_ids(row: Mapping[str, Any], value: Any) -> TokenIds | None:
+    """A record that is tokenised already, with labels as `transformers` takes them: each is its token, or -100.
+
+    None if it is marked as one not to learn.
+    """
+    if media := media_in(row):
+        raise BadRecord(f"the record has {media!r}", ONLY_TEXT)
+    reader, others = TurnReader(None), filled(row, _BESIDE_IDS)
+    if not _is_wanted(others, reader):
+        return None
     ids = _integers(value, "input_ids", None)
-    given = {name: _integers(each, name, len(ids)) for name, each in filled(row, ("labels", *_MASKS)).items()}
+    given = {name: _integers(others.pop(name), name, len(ids)) for name in ("labels", *_MASKS) if name in others}
     is_present = given.pop("attention_mask", None)
     if (labels := given.get("labels")) is not None:
         kept = zip(ids, labels, is_present or [1] * len(ids), strict=True)
@@ -104,7 +115,13 @@ def read_token_ids(row: Mapping[str, Any], value: Any) -> TokenIds:
     is_target = list(map(all, zip(*given.values(), strict=True))) if given else None
     if is_present is not None:  # the rest is padding
         ids, is_target = list(compress(ids, is_present)), is_target and list(compress(is_target, is_present))
-    return TokenIds(ids, is_target)
+    lengths, positions = (parsed(others.pop(name, None)) for name in ("seq_lengths", "position_ids"))
+    notes = reader.notes + [_UNUSED.get(name, f"{name} is not used") for name in others]
+    if isinstance(lengths, list) and len(lengths) > 1:
+        notes.append(_PACKED.format("seq_lengths"))
+    elif isinstance(positions, list) and list(compress(positions, is_present or repeat(1))).count(0) > 1:
+        notes.append(_PACKED.format("position_ids"))
+    return TokenIds(ids, is_target, notes)
 
 
 def _is_wanted(others: dict[str, Any], reader: TurnReader) -> bool:
@@ -122,9 +139,9 @@ def _passed_over(others: Mapping[str, Any], turns: list[ReadTurn], *, is_prompt_
             continue
         if name in RESPONSES and turns and turns[-1].message["role"] != "assistant":
             yield f"{name} is not used. Set data.response_field to train on it"
-        elif name in PROMPTS and isinstance(value, str) and not is_prompt_named:
-            if not any(value.strip() in str(turn.message.get("content")) for turn in turns):
-                yield f"{name} is not a part of the prompt"
+        is_prompt = name in PROMPTS and isinstance(value, str) and not is_prompt_named
+        if is_prompt and not any(value.strip() in str(turn.message.get("content")) for turn in turns):
+            yield f"{name} is not a part of the prompt"
 
 
 def _main_turns(main: Mapping[str, Any], others: dict[str, Any], reader: TurnReader) -> list[ReadTurn]:

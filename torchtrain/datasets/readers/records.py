@@ -118,11 +118,14 @@ class Layout:
                 self._tally.note(self._text_notes)
             return record
         if self._kind == "ids":
-            tokens = read_token_ids(row, first)
-            if tokens.ids and any(tokens.is_target or [True]):
+            if (tokens := read_token_ids(row, first)) is None:
+                self._tally.marked_false += 1
+            elif not tokens.ids:
+                self._tally.empty += 1
+            elif any(tokens.is_target or [True]):
                 return Record(tokens=tokens, line=line)
-            self._tally.empty += not tokens.ids
-            self._tally.unlabelled += bool(tokens.ids)
+            else:
+                self._tally.unlabelled += 1
         elif (example := read_example(row, values, self._options)) is None:
             self._tally.marked_false += 1
         elif any(map(_says_something, self._learnt(example))):

@@ -141,13 +141,14 @@ class _Text:
 def _example_segments(record: Record, reader: Reader, tokenizer: Tokenizer) -> list[Segment]:
     """A conversation or token ids, which the reader's tally then counts."""
     if record.tokens:
-        ids, is_target = record.tokens
+        ids, is_target, notes = record.tokens
         if not 0 <= min(ids) <= max(ids) < tokenizer.vocab_size:
             wrong = next(token for token in ids if not 0 <= token < tokenizer.vocab_size)
             problem = f"input_ids has {wrong}, but the tokenizer's ids run from 0 to {tokenizer.vocab_size - 1}"
             raise BadRecord(problem, "Set tokenizer.path to the tokenizer that made them")
         first, *rest = map(Segment, ids, is_target or repeat(True))
         reader.tally.examples += is_target is not None
+        reader.tally.note(dict.fromkeys(notes))
         return [first._replace(opens=True), *rest]
     assert record.example
     turns, untrained, variables, notes = record.example
