@@ -88,3 +88,7 @@ def test_what_cannot_be_known_is_refused(shown, chats, tmp_path):
         shown(chats, "--training.global_batch_size=none", "--training.micro_batch_size=2", step=1)
     with pytest.raises(UserError, match=r"no config\.toml and no checkpoint"):
         shown(tmp_path)
+
+
+def test_an_added_token_is_marked_as_a_special_one_is(shown, chats):
+    assert "[[{{Hi}} " in shown(chats, "--tokenizer.add_tokens", '["Hi"]', step=1)

@@ -204,7 +204,9 @@ def _sequences(course: Course, step: int) -> Iterator[dict[str, Any]]:
 
 
 def _documents(sequence: dict[str, Any], tokenizer: Tokenizer, style: str) -> Iterator[str]:
-    tokens, specials = sequence["shown"], {token: name for name, token in tokenizer.specials.items()}
+    # Added tokens are a template's markers too, except those for runs of spaces or line breaks.
+    markers = tokenizer.added | tokenizer.specials
+    tokens, specials = sequence["shown"], {token: name for name, token in markers.items() if name.strip()}
     is_target = [False, *(target != NO_TARGET for target in sequence["targets"])]
     document = np.cumsum(sequence["opens"]).tolist()
     around_targets, around_special = _MARKS[style]
