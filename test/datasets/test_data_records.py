@@ -180,6 +180,11 @@ WARNED = {
         ONE + "user=p;",
         "response is not used. Set data.response_field",
     ),
+    "a null argument": (
+        {"messages": [user(), assistant("", tool_calls=[{"name": "f", "arguments": {"n": None}}])]},
+        'user=q;assistant=[[{"name": "f", "arguments": {"n": null}};]]',
+        "a tool call has a null argument",
+    ),
     "tools as prose": ({"question": "q", "answer": "a", "tools": "a hammer"}, ONE, "tools is not a list"),
     "a weight as prose": ({"question": "q", "answer": "a", "weight": "5 kg"}, ONE, "weight is not a number"),
     "a class label": ({"question": "q", "answer": "a", "label": 0}, ONE, "label is not used"),

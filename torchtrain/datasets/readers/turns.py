@@ -29,6 +29,10 @@ _READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_SW
 
 ONLY_TEXT = "Remove it, since only text is trained on"
 _WEIGHTED = "a weight other than 0 or 1 is taken as 1"
+_NULL_ARGUMENT = (
+    "a tool call has a null argument, which is learnt as it is. "
+    "An export from a table adds other tools' arguments so; if this is one, use the Parquet or Arrow file"
+)
 _NOT_A_RESPONSE = "a turn that is not a response is marked for training. Only data.train_on_prompts makes it a target"
 
 
@@ -134,6 +138,8 @@ class TurnReader:
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
                 example = '{"type": "function", "function": {"name": ..., "arguments": {...}}}'
                 raise BadRecord("one of a turn's tool calls names no function", f"Write each as {example}")
+            if isinstance(arguments := function.get("arguments"), dict) and None in arguments.values():
+                self.notes.append(_NULL_ARGUMENT)
             if function is call:
                 bare = {key: value for key, value in call.items() if key not in ("id", "type", "function")}
                 call = {key: call[key] for key in ("id",) if key in call} | {"type": "function", "function": bare}
