@@ -2,13 +2,16 @@
 
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from support.checkpoints import saved_steps, stopped
-from support.runs import logged, rows, small, train_or_error
+from support.runs import contents, logged, rows, small, train_or_error
 
 from torchtrain import UserError, train
 from torchtrain.checkpoint.named import checkpoint_at, names_best
+from torchtrain.checkpoint.store import Store
+from torchtrain.config.saving import CheckpointSection
 
 
 def overfitting(folder):
@@ -100,3 +103,15 @@ def test_best_is_refused_without_a_validation_and_leaves_hub_revisions_alone(kep
     with pytest.raises(UserError, match=r"none in .*run has one.*keep_best"):
         checkpoint_at(kept_all.with_name("run@best"))
     assert names_best(f"{kept_all}@best") and not names_best("owner/model@best") and not names_best(str(kept_all))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_pruning_a_link_leaves_the_checkpoint_that_it_leads_to(validated, tmp_path, in_place):
+    other, store = shutil.copytree(validated / "checkpoint/step-10", tmp_path / "other"), Store(tmp_path / "run")
+    before, store.in_place = contents(other), in_place
+    shutil.copytree(other, store.path(11))
+    for name in ("step-10", ".deleting-9")[: 1 if in_place else 2]:
+        (store.folder / name).symlink_to(other)
+    with mock.patch("torchtrain.checkpoint.store.surplus", return_value=[10]):
+        store.prune(CheckpointSection())
+    assert os.listdir(store.folder) == ["step-11"] and contents(other) == before

@@ -82,7 +82,9 @@ class Store:
                 logger.info(f"keeping steps {', '.join(map(str, spared))}, saved under a higher keep_latest_k")
             for step in surplus(saved, rules):
                 logger.info(f"deleting {self.path(step)}, since {reason}")
-                if self.in_place:
+                if self.path(step).is_symlink():  # what it leads to is another run's, or an archive's
+                    self.path(step).unlink()
+                elif self.in_place:
                     (self.path(step) / MANIFEST).unlink()
                     self._remove(self.path(step))
                 else:
@@ -126,6 +128,8 @@ class Store:
 
     def _remove(self, folder: Path) -> None:
         with _trying(f"delete {folder}"):  # on NFS a reader can hold it
+            if folder.is_symlink():  # version 0.1 left a pruned link behind as .deleting-N
+                return folder.unlink()
             for path in folder.iterdir():
                 if path.is_file():  # and the tokenizer's folder last, as it marks the rest as ours
                     path.unlink()
