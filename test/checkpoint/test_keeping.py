@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 from support.checkpoints import saved_steps, stopped
-from support.runs import contents, logged, rows, small, train_or_error
+from support.runs import contents, logged, rows, small, train_or_error, write_text
 
 from torchtrain import UserError, train
 from torchtrain.checkpoint.named import checkpoint_at, names_best
@@ -115,3 +115,15 @@ def test_pruning_a_link_leaves_the_checkpoint_that_it_leads_to(validated, tmp_pa
     with mock.patch("torchtrain.checkpoint.store.surplus", return_value=[10]):
         store.prune(CheckpointSection())
     assert os.listdir(store.folder) == ["step-11"] and contents(other) == before
+
+
+def test_losses_on_other_validation_data_of_the_same_size_are_not_compared(tmp_path):
+    keys = {"validation__steps": 1, "validation__interval": 1, "checkpoint__keep_best": 1, "model__n_layers": 1}
+    keys |= {"checkpoint__keep_latest_k": 1, "optimizer__lr": 0.03}
+    (hard := tmp_path / "hard.txt").write_text("QUITE 0123456789 ZYX " * 30)
+    easy = write_text(tmp_path / "easy.txt", seed=1)
+    for steps, text in [(1, easy), (2, hard)]:
+        train(small(tmp_path / "run", training__steps=steps, validation__dataset=str(text), **keys))
+    first, second = rows(tmp_path / "run")
+    assert first["val_tokens"] == second["val_tokens"] and first["val_loss"] < second["val_loss"]
+    assert checkpoint_at(tmp_path / "run@best").name == "step-2" and saved_steps(small(tmp_path / "run")) == [1, 2]

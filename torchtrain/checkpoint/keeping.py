@@ -1,9 +1,8 @@
 """Which checkpoints are kept. Each remembers the keys that it was saved under, so lowering one deletes nothing old."""
 
 import math
-from typing import Any
 
-from torchtrain.checkpoint.manifest import Manifest
+from torchtrain.checkpoint.manifest import Manifest, Progress
 from torchtrain.config.saving import CheckpointSection
 
 Saved = dict[int, Manifest]  # by step, oldest first
@@ -26,37 +25,36 @@ def is_milestone(step: int, rules: CheckpointSection) -> bool:
     return rules.keep_every > 0 and step % rules.keep_every == 0
 
 
-def would_be_among_best(saved: Saved, row: dict[str, Any], rules: CheckpointSection) -> bool:
-    """Whether `keep_best` would keep a checkpoint with this row of metrics."""
-    loss = row.get("val_loss")
-    if loss is None or not math.isfinite(loss) or row["step"] == 0:
-        return False
-    return sum(other <= loss for other in _losses(saved, like=row).values()) < rules.keep_best
+def would_be_among_best(saved: Saved, progress: Progress, rules: CheckpointSection) -> bool:
+    """Whether `keep_best` would keep a checkpoint of this step."""
+    loss = _loss(progress)
+    return loss is not None and sum(other <= loss for other in _losses(saved, progress).values()) < rules.keep_best
 
 
 def best_step(saved: Saved) -> int | None:
     """The step with the lowest loss, on the validation data that the run used last."""
-    rows = [row for manifest in saved.values() if (row := _validation(manifest))]
-    return next(iter(_losses(saved, like=rows[-1]))) if rows else None
+    validated = [manifest.progress for manifest in saved.values() if _loss(manifest.progress) is not None]
+    return next(iter(_losses(saved, like=validated[-1]))) if validated else None
 
 
 def _is_special(saved: Saved, step: int, rules: CheckpointSection) -> bool:
     then = saved[step].config.checkpoint
-    if is_milestone(step, rules) or is_milestone(step, then):
-        return True
-    row, count = _validation(saved[step]), max(rules.keep_best, then.keep_best)
-    return bool(row and count and step in list(_losses(saved, like=row))[:count])
+    best = list(_losses(saved, like=saved[step].progress))[: max(rules.keep_best, then.keep_best)]
+    return is_milestone(step, rules) or is_milestone(step, then) or step in best
 
 
-def _losses(saved: Saved, like: dict[str, Any]) -> dict[int, float]:
-    """By step, best first. A loss over another number of targets is of other data, and is left out."""
-    rows = {step: _validation(manifest) for step, manifest in saved.items()}
-    alike = {s: row["val_loss"] for s, row in rows.items() if row and row.get("val_tokens") == like.get("val_tokens")}
-    return dict(sorted(alike.items(), key=lambda item: item[1]))
+def _losses(saved: Saved, like: Progress) -> dict[int, float]:
+    """By step, best first. A loss on other data, or on another number of its targets, is left out."""
+    alike = {step: each.progress for step, each in saved.items() if _measured_on(each.progress) == _measured_on(like)}
+    losses = {step: loss for step, progress in alike.items() if (loss := _loss(progress)) is not None}
+    return dict(sorted(losses.items(), key=lambda item: item[1]))
 
 
-def _validation(manifest: Manifest) -> dict[str, Any] | None:
-    """The row of the checkpoint's own step, if that has a validation loss."""
-    row = manifest.progress.last_row
-    loss = row.get("val_loss")
-    return row if row.get("step") == manifest.progress.step and loss is not None and math.isfinite(loss) else None
+def _measured_on(progress: Progress) -> tuple[str, int | None]:
+    return progress.validation_data, progress.last_row.get("val_tokens")
+
+
+def _loss(progress: Progress) -> float | None:
+    """The validation loss of this very step, if it has a finite one."""
+    loss = progress.last_row.get("val_loss", math.nan)
+    return loss if progress.last_row.get("step") == progress.step and math.isfinite(loss) else None

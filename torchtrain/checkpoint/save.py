@@ -7,7 +7,7 @@ import time
 from concurrent import futures
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from torchtrain.checkpoint.keeping import is_milestone, would_be_among_best
 from torchtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, Progress, describe_file
@@ -60,15 +60,15 @@ class Saver:
             self._may_abandon = step != self._best_step and not is_milestone(step, self.config)
             self._writing = in_background(lambda: self._write(staged, manifest))
 
-    def is_among_best(self, row: dict[str, Any]) -> bool:
-        """Whether `checkpoint.keep_best` wants the step of this row of metrics saved."""
-        if not (self.config.enable and self.config.keep_best and "val_loss" in row):
+    def is_among_best(self, progress: Progress) -> bool:
+        """Whether `checkpoint.keep_best` wants this step saved, once its row has been written."""
+        if not (self.config.enable and self.config.keep_best and "val_loss" in progress.last_row):
             return False
         self.wait()
         with self.peers.together(f"list {self.store.folder}", patient=True):
-            is_better = self.peers.rank == 0 and would_be_among_best(self.store.saved(), row, self.config)
+            is_better = self.peers.rank == 0 and would_be_among_best(self.store.saved(), progress, self.config)
         if is_better := self.peers.any(is_better)[0]:
-            self._best_step = row["step"]
+            self._best_step = progress.step
         return is_better
 
     def note_validation(self, progress: Progress) -> None:

@@ -109,7 +109,7 @@ class _Loop:
                 decision = Decision(save=config.checkpoint.enable, stop=True)
             else:  # every rank saves, or stops, at the same step
                 decision = self.control.agree(step, failing=bool(self.failure) or run.saver.failed)
-                if row and run.saver.is_among_best(row):
+                if row and run.saver.is_among_best(progress):
                     decision = decision._replace(save=True)
             if decision.save:
                 self._save(last=decision.stop)
@@ -168,6 +168,7 @@ class _Loop:
                 if (figures := run.feed.validate(progress.step, run.mesh, self._measure)) is None:
                     return False
                 row |= joined(row, figures)
+                progress.validation_data = run.corpus.validation.fingerprint
             log_samples(run)
         run.meter.restart_clock()
         with self.failure.put_off():
