@@ -12,6 +12,7 @@ from support.checkpoints import saved_steps
 from support.runs import Job, as_file, contents, curve, logged, rows, small, train_or_error
 
 from torchtrain import TorchtrainError, train
+from torchtrain.checkpoint import tensors
 from torchtrain.metrics.dashboards import TensorBoardOutput
 from torchtrain.training.feed import Feed
 
@@ -119,3 +120,19 @@ def test_a_run_that_takes_no_step_changes_no_file(tmp_path):
     with mock.patch("torch.Tensor.backward", side_effect=MemoryError), pytest.raises(MemoryError):
         train(small(tmp_path / "run", checkpoint__load_step=3, checkpoint__keep_latest_k=1, training__steps=20))
     assert contents(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize("keep_best", [0, 1])
+def test_a_background_save_that_fails_once_does_not_cost_the_steps_since_the_one_before(tmp_path, keep_best):
+    keys = {"checkpoint__interval": 1, "checkpoint__keep_best": keep_best, "validation__interval": 1}
+    config = small(tmp_path / "run", model__n_layers=1, validation__fraction=0.1, **keys)
+    faults, write = [OSError("stale file handle")], tensors.write_shards
+
+    def fail_once(*arguments):
+        if faults:
+            raise faults.pop()
+        return write(*arguments)
+
+    with mock.patch.object(tensors, "write_shards", fail_once):
+        assert "stale file handle" in str(train_or_error(config))
+    assert saved_steps(config) == [2]

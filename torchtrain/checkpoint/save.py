@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -50,7 +51,13 @@ class Saver:
         """`wait` is for a run's last save, which a slow one before it must not delay beyond the job's time limit."""
         if wait and self._writing and self._may_abandon and futures.wait([self._writing], _SECONDS_TO_FINISH).not_done:
             self._abandon.set()
-        self.wait()
+        try:
+            self.wait()
+        except TorchtrainError:  # the run ends, but the fault may have passed, and the weights are good
+            self._abandon.clear()
+            with suppress(TorchtrainError):
+                self._write(state, manifest)
+            raise
         self._abandon.clear()
         manifest, step = copy.deepcopy(manifest), manifest.progress.step
         if wait or not self.config.async_save:
@@ -64,7 +71,7 @@ class Saver:
         """Whether `checkpoint.keep_best` wants this step saved, once its row has been written."""
         if not (self.config.enable and self.config.keep_best and "val_loss" in progress.last_row):
             return False
-        self.wait()
+        futures.wait([self._writing] if self._writing else [])  # any error is left for the save that follows it
         with self.peers.together(f"list {self.store.folder}", patient=True):
             is_better = self.peers.rank == 0 and would_be_among_best(self.store.saved(), progress, self.config)
         if is_better := self.peers.any(is_better)[0]:
