@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from support.checkpoints import final_state, stopped
 from support.runs import curve, logged, rows, saved_state, small, train_or_error
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from torchtrain import Losses, UserError, load_config, train
+from torchtrain.checkpoint.tensors import model_state
 from torchtrain.cli import main
 from torchtrain.datasets import prepare_corpus, train_batches
 from torchtrain.parallelisms import apply_fsdp, apply_tensor_parallel
@@ -256,3 +258,8 @@ def test_init_from_takes_a_users_weights_into_a_new_run(own_run, tmp_path):
 
 def test_a_z_loss_that_the_model_does_not_compute_is_refused(tmp_path):
     assert "training.z_loss is set" in str(train_or_error(small(tmp_path / "run", training__z_loss=0.1), model=build))
+
+
+def test_the_buffers_of_a_block_in_torchs_checkpoint_wrapper_are_saved():
+    state = model_state(nn.Sequential(checkpoint_wrapper(Bigram(5))))
+    assert {name.rpartition(".")[2] for name in state} == {"weight", "bias", "calls"}

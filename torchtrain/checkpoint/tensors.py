@@ -46,8 +46,9 @@ class SaveAbandoned(TorchtrainError):
 
 def model_state(model: nn.Module) -> dict[str, Tensor]:
     """The live parameters and persistent buffers, by name. A tied tensor is there once, under its first name."""
-    persistent = model.state_dict().keys()
-    return dict(model.named_parameters()) | {name: x for name, x in model.named_buffers() if name in persistent}
+    # Not by name, since wrappers such as torch's checkpoint_wrapper rename the keys of a state_dict.
+    persistent = {id(x) for x in model.state_dict(keep_vars=True).values()}
+    return dict(model.named_parameters()) | {name: x for name, x in model.named_buffers() if id(x) in persistent}
 
 
 def host_copy(state: State) -> State:
