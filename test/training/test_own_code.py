@@ -263,3 +263,22 @@ def test_a_z_loss_that_the_model_does_not_compute_is_refused(tmp_path):
 def test_the_buffers_of_a_block_in_torchs_checkpoint_wrapper_are_saved():
     state = model_state(nn.Sequential(checkpoint_wrapper(Bigram(5))))
     assert {name.rpartition(".")[2] for name in state} == {"weight", "bias", "calls"}
+
+
+class CountingForAll(torch.optim.SGD):
+    def step(self):
+        self.state["count"] = self.state.get("count", 0) + 1
+        self.state.setdefault("total", torch.zeros(())).add_(self.state["count"])
+        super().step()
+
+
+def test_an_optimizers_state_that_belongs_to_no_parameter_is_resumed(tmp_path):
+    made = []
+
+    def make_one(model, _config):
+        made.append(CountingForAll(model.parameters(), lr=0.1, momentum=0.9))
+        return made[-1:]
+
+    for steps in (3, 4):
+        train(small(tmp_path / "run", training__steps=steps), model=build, optimizers=make_one)
+    assert (made[-1].state["count"], made[-1].state["total"]) == (4, 1 + 2 + 3 + 4)

@@ -90,22 +90,20 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """The live tensors, to save or to load into. Settings such as the rate always come from the config."""
         state = {name: _tensors_in(values, self.parameters[name]) for name, values in self._states().items()}
-        return {"state": state, "loss_scale": self._scale.value, "steps_at_loss_scale": self._scale.steps_at_value}
+        shared = {place: _tensors_in(values) for place, values in self._shared_states().items()}
+        scale = {"loss_scale": self._scale.value, "steps_at_loss_scale": self._scale.steps_at_value}
+        return {"state": state, **_filled({"shared": _filled(shared)}), **scale}
 
     def plain_state(self) -> dict[str, Any]:
         """The state that is no tensor, as JSON: counters, and what an optimizer has written into its groups."""
-        state = {
-            name: {key: value for key, value in values.items() if not _tensors_in({key: value}, self.parameters[name])}
-            for name, values in self._states().items()
-        }
         groups = {  # by each parameter's name, since the groups depend on the mesh
             name: {key: value for key, value in group.items() if key not in ("params", "lr") and value != was.get(key)}
             for group, was in zip(self._groups, self._settings, strict=True)
             for name in self._names_in(group)
         }
-        level = self._level.state.tolist()
+        plain = {"state": _no_tensors(self._states()), "shared": _no_tensors(self._shared_states())}
         try:
-            return json.loads(json.dumps({"state": _filled(state), "groups": _filled(groups), "norm_level": level}))
+            return json.loads(json.dumps(plain | {"groups": _filled(groups), "norm_level": self._level.state.tolist()}))
         except TypeError as error:
             raise UserError(f"cannot save the optimizer's state: {error}. Keep it in tensors or numbers.") from None
 
@@ -127,6 +125,8 @@ class Optimizer:
             optimizer.zero_grad()
         for name, values in self._states().items():
             values.update(plain.get(name, {}))
+        for place, optimizer in enumerate(self.optimizers):
+            optimizer.state.update(plain_state.get("shared", {}).get(str(place), {}))
         for group in self._groups:
             for name in self._names_in(group):
                 group.update(plain_state.get("groups", {}).get(name, {}))
@@ -138,6 +138,13 @@ class Optimizer:
     def _states(self) -> dict[str, dict[str, Any]]:
         states = {p: values for optimizer in self.optimizers for p, values in optimizer.state.items()}
         return {name: states[p] for name, p in self.parameters.items() if states.get(p)}
+
+    def _shared_states(self) -> dict[str, dict[str, Any]]:
+        """What each optimizer keeps under a name and not under a parameter, such as one count of steps for all."""
+        return {
+            str(place): {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
+            for place, optimizer in enumerate(self.optimizers)
+        }
 
     def _check_each_is_updated_once(self) -> None:
         counts = Counter(p for group in self._groups for p in group["params"] if p.requires_grad)
@@ -169,7 +176,7 @@ def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
     return [group | {"params": part} for part in parts.values()] if "foreach" in group and len(parts) > 1 else [group]
 
 
-def _tensors_in(values: dict[Any, Any], p: Tensor) -> dict[str, Any]:
+def _tensors_in(values: dict[Any, Any], p: Tensor | None = None) -> dict[str, Any]:
     """The tensors in a parameter's state, also those in its lists and dictionaries."""
     found: dict[str, Any] = {}
     for key, value in values.items():
@@ -181,6 +188,12 @@ def _tensors_in(values: dict[Any, Any], p: Tensor) -> dict[str, Any]:
         elif isinstance(value, Tensor):
             found[str(key)] = value
     return found
+
+
+def _no_tensors(states: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return _filled(
+        {name: {k: x for k, x in values.items() if not _tensors_in({k: x})} for name, values in states.items()}
+    )
 
 
 def _filled(tables: dict[str, dict[str, Any]]) -> dict[str, Any]:
