@@ -282,3 +282,12 @@ def test_an_optimizers_state_that_belongs_to_no_parameter_is_resumed(tmp_path):
     for steps in (3, 4):
         train(small(tmp_path / "run", training__steps=steps), model=build, optimizers=make_one)
     assert (made[-1].state["count"], made[-1].state["total"]) == (4, 1 + 2 + 3 + 4)
+
+
+def test_a_users_figure_may_start_as_ours_do_but_not_pass_for_the_validation_loss(tmp_path):
+    def report(_run, step):
+        return {"val_accuracy": 0.25} if step == 1 else {"val_loss": 1.0}
+
+    error, log = logged(lambda: train_or_error(small(tmp_path / "run"), model=build, after_step=report))
+    assert "val_accuracy: 0.25" in log and "two metrics are named 'val_loss'" in str(error)
+    assert (tmp_path / "run/checkpoint/step-2").is_dir()

@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
+VALIDATION_KEYS = ("val_loss", "val_perplexity", "val_tokens")
+
 
 def joined(row: Row, figures: Mapping[str, Any]) -> Row:
     """A user's figure never replaces one of the trainer's, nor the other way round."""

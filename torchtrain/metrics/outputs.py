@@ -8,7 +8,7 @@ from torchtrain.checkpoint.manifest import Progress
 from torchtrain.config import JobConfig
 from torchtrain.metrics.dashboards import TensorBoardOutput, WandbOutput
 from torchtrain.metrics.jsonl import JsonlOutput
-from torchtrain.metrics.meter import Row
+from torchtrain.metrics.meter import VALIDATION_KEYS, Row
 from torchtrain.runtime.logs import use_colour
 from torchtrain.runtime.peers import Peers
 
@@ -16,8 +16,12 @@ logger = logging.getLogger(__name__)
 
 _CYAN, _GREEN, _YELLOW, _BLUE, _MAGENTA, _PLAIN = 36, 32, 33, 34, 35, 39
 # A model's and a user's own figures are whatever else a row has.
-_OURS = ("step", "loss", "max_loss", "grad_norm", "lr", "loss_scale", "tokens", "tokens_per_s", "wps", "mfu")
-_OUR_PREFIXES = ("memory_", "step_seconds", "data_seconds", "val_", "peak_", "skipped_", "grad_norm/", "weight_norm/")
+_OURS = {
+    *("step", "loss", "max_loss", "grad_norm", "lr", "loss_scale", "tokens", "skipped_steps", *VALIDATION_KEYS),
+    *("tokens_per_s", "wps", "mfu", "step_seconds", "data_seconds"),
+    *("peak_loss", "peak_loss_step", "peak_grad_norm", "peak_grad_norm_step"),
+}
+_OUR_PREFIXES = ("memory_peak/", "memory_current/", "val_loss/", "grad_norm/", "weight_norm/")
 
 
 class Outputs:

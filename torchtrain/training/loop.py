@@ -11,7 +11,7 @@ from itertools import islice
 from torchtrain.config import JobConfig
 from torchtrain.datasets import MicroBatch
 from torchtrain.errors import TorchtrainError
-from torchtrain.metrics.meter import Row, joined
+from torchtrain.metrics.meter import VALIDATION_KEYS, Row, joined
 from torchtrain.metrics.outputs import Outputs
 from torchtrain.metrics.profiler import maybe_profile, write_trace
 from torchtrain.optim.schedule import learning_rate
@@ -157,6 +157,7 @@ class _Loop:
             warnings.warn(
                 "after_step's figures are logged only at steps with a row: see metrics.log_freq", stacklevel=1
             )
+        joined(dict.fromkeys(VALIDATION_KEYS), figures)  # which join the row later
         return row and joined(row, {key: float(value) for key, value in figures.items()})
 
     def _report(self, row: Row) -> bool:
