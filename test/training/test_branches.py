@@ -37,3 +37,11 @@ def test_what_a_branch_may_and_may_not_be(tmp_path):
         assert expected in str(train_or_error(small(tmp_path / "branch", **keys | change)))
     _, log = logged(train, small(tmp_path / "branch", model__rope_scaling=True, **keys))
     assert "branched from" in log and [row["step"] for row in rows(tmp_path / "branch")] == [3]
+
+
+def test_a_branch_validates_at_its_start(tmp_path):
+    keys = {"validation__fraction": 0.1, "validation__at_start": True, "model__n_layers": 1}
+    train(small(tmp_path / "trunk", training__steps=2, **keys))
+    train(small(tmp_path / "branch", training__steps=3, checkpoint__branch_from=str(tmp_path / "trunk"), **keys))
+    first, _ = rows(tmp_path / "branch")
+    assert (first["step"], first["val_loss"]) == (2, rows(tmp_path / "trunk")[-1]["val_loss"])

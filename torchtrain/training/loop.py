@@ -66,7 +66,7 @@ def train(
         run.meter.log_summary()
         if progress.has_finished(steps):
             logger.info(f"finished at step {progress.step}; the results are in {config.dump_folder}")
-        elif progress.step == 0:
+        elif not loop.outputs.is_open:
             logger.info("stopped before the first step")
         elif config.checkpoint.enable:
             logger.info(f"stopped and saved at step {progress.step}. To resume, run the same command again")
@@ -136,13 +136,14 @@ class _Loop:
     def _report_start(self) -> bool:
         """The row that a stopped run still owes, or a validation before the first step. False means stop."""
         progress, going_on = self.run.progress, True
+        is_new = progress.step == 0 or self.run.origin.is_branch
         if progress.unwritten_row:
             self._take_over_folder()
             going_on = self._report(progress.unwritten_row)
             if going_on and self.run.config.checkpoint.keep_best:
                 self.run.saver.note_validation(progress)
-        elif progress.step == 0 and self.run.config.validation.at_start and self._validation_due(0):
-            going_on = self._report({"step": 0})
+        elif self.run.config.validation.at_start and is_new and self._validation_due(0):
+            going_on = self._report({"step": progress.step})
         if not going_on:
             self.failure.raise_on_all(self.run.peers)
         self.run.meter.restart_clock()
@@ -164,7 +165,8 @@ class _Loop:
         """Validate if that is due, and write the row. If either is cut short, on all ranks, a resumed run does it."""
         run, progress = self.run, self.run.progress
         progress.unwritten_row = row
-        if self._validation_due(progress.step) and "val_loss" not in row:
+        is_at_start = "loss" not in row
+        if (is_at_start or self._validation_due(progress.step)) and "val_loss" not in row:
             if run.corpus.validation is not None:
                 if (figures := run.feed.validate(progress.step, run.mesh, self._measure)) is None:
                     return False
