@@ -8,7 +8,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch.distributed as dist
-from support.checkpoints import saved_steps
+from support.checkpoints import saved_steps, stopped
 from support.runs import Job, as_file, contents, curve, logged, rows, small, train_or_error
 
 from torchtrain import TorchtrainError, train
@@ -136,3 +136,10 @@ def test_a_background_save_that_fails_once_does_not_cost_the_steps_since_the_one
     with mock.patch.object(tensors, "write_shards", fail_once):
         assert "stale file handle" in str(train_or_error(config))
     assert saved_steps(config) == [2]
+
+
+def test_a_last_validation_that_was_made_up_for_is_not_repeated(tmp_path):
+    config = small(tmp_path / "run", training__steps=1, model__n_layers=1, **KEYS)
+    assert not stopped(config, 1).finished and train(config).finished
+    before = contents(tmp_path / "run")
+    assert "already finished" in logged(train, config)[1] and contents(tmp_path / "run") == before

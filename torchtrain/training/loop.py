@@ -140,7 +140,9 @@ class _Loop:
         if progress.unwritten_row:
             self._take_over_folder()
             going_on = self._report(progress.unwritten_row)
-            if going_on and self.run.config.checkpoint.keep_best:
+            # After the last step no save follows, and each rerun would take the run for unfinished.
+            if going_on and (self.run.config.checkpoint.keep_best or progress.step >= self.run.config.training.steps):
+                self.outputs.flush()
                 self.run.saver.note_validation(progress)
         elif self.run.config.validation.at_start and is_new and self._validation_due(0):
             going_on = self._report({"step": progress.step})
