@@ -127,3 +127,10 @@ def test_losses_on_other_validation_data_of_the_same_size_are_not_compared(tmp_p
     first, second = rows(tmp_path / "run")
     assert first["val_tokens"] == second["val_tokens"] and first["val_loss"] < second["val_loss"]
     assert checkpoint_at(tmp_path / "run@best").name == "step-2" and saved_steps(small(tmp_path / "run")) == [1, 2]
+
+
+def test_keys_that_need_a_validation_say_so_and_a_finished_run_names_the_key_of_its_length(tmp_path):
+    keys = {"checkpoint__keep_best": 1, "validation__at_start": True, "model__n_layers": 1}
+    train(config := small(tmp_path / "run", training__tokens=9, **keys))
+    _, log = logged(train, config)
+    assert "keep_best has no effect" in log and "at_start has no effect" in log and "Raise training.tokens" in log

@@ -33,6 +33,7 @@ def test_what_a_branch_may_and_may_not_be(tmp_path):
         ({"model__n_layers": 1}, "model.n_layers is 1, and was 2"),
         ({"checkpoint__branch_from": str(tmp_path)}, "has no checkpoint"),
         ({"job__dump_folder": str(tmp_path / "trunk")}, "its own job.dump_folder"),
+        ({"checkpoint__branch_from": f"{tmp_path}/branch@best"}, "its own job.dump_folder"),
     ]:
         assert expected in str(train_or_error(small(tmp_path / "branch", **keys | change)))
     _, log = logged(train, small(tmp_path / "branch", model__rope_scaling=True, **keys))

@@ -87,6 +87,11 @@ class TrainingSection(Section):
         default=5, description="Stop with an error after this many non-finite gradients in a row."
     )
 
+    @property
+    def length_key(self) -> str:
+        """The key that sets the run's length, for messages."""
+        return f"training.{'epochs' if self.epochs else 'tokens' if self.tokens else 'steps'}"
+
     def sequences_a_step(self, dp: int, saved: int | None = None) -> int:
         """The global batch size on `dp` ranks. Where it is unset, a resumed run keeps the `saved` one."""
         from_micro = self.micro_batch_size and self.micro_batch_size * dp

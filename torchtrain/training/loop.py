@@ -57,7 +57,8 @@ def train(
     with start_run(config, model, optimizers) as run:
         progress, steps = run.progress, run.config.training.steps
         if progress.has_finished(steps):
-            logger.info(f"this run is already finished, at step {progress.step}. Raise training.steps to go on")
+            key = config.training.length_key
+            logger.info(f"this run is already finished, at step {progress.step}. Raise {key} to go on")
             return TrainResult(progress.step, True, progress.last_row)
         loop = _Loop(run, after_step)
         batches = prefetch(islice(run.feed.train_batches(run.mesh), max(0, steps - progress.step)), run.device)

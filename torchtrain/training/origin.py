@@ -81,7 +81,8 @@ class Origin:
             progress, inherited = copy.deepcopy(found.manifest.progress), found.manifest.inherited
             if self.is_branch and config.training.steps <= progress.step:
                 raise UserError(
-                    f"{found.path} is at step {progress.step}, and a branch goes on from there. Raise training.steps."
+                    f"{found.path} is at step {progress.step}, and a branch goes on from there. "
+                    f"Raise {config.training.length_key}."
                 )
         return Manifest(progress, config, shape, feed.fingerprints, inherited=inherited)
 
@@ -111,7 +112,7 @@ class Origin:
 def refuse_branch_into_trunk(config: JobConfig, checkpoints: Path) -> None:
     """By the names alone: NFS would remember a look-up of a folder that rank 0 has yet to make."""
     if name := config.checkpoint.branch_from:
-        trunk = Path(os.path.abspath(os.path.expanduser(name)))
+        trunk = Path(os.path.abspath(os.path.expanduser(name.removesuffix("@best"))))
         if trunk == Path(os.path.abspath(config.dump_folder)) or trunk.is_relative_to(os.path.abspath(checkpoints)):
             raise UserError(f'checkpoint.branch_from = "{name}" is this run. Give the branch its own job.dump_folder.')
 

@@ -188,6 +188,11 @@ def _log_start(run: Run) -> None:
         logger.info(config.job.description)
     for note in config.notes:
         logger.warning(note)
+    if run.corpus.validation is None:
+        at_start = config.validation.at_start and not config.validation.prompts
+        for key, is_set in (("checkpoint.keep_best", config.checkpoint.keep_best), ("validation.at_start", at_start)):
+            if is_set:
+                logger.warning(f"{key} has no effect without validation.dataset or validation.fraction")
     dtype = compute_dtype(training.precision, run.device.type)
     precision = str(dtype).removeprefix("torch.")
     replicas = config.parallelism.data_parallel_replicate_degree
