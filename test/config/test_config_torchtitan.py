@@ -286,3 +286,18 @@ def test_a_fused_norm_is_the_same_norm(load):
     assert load(LLAMA3 + 'model.norm_type = "fused_rmsnorm"') == load(LLAMA3)
     with pytest.raises(UserError, match="no other norm"):
         load(LLAMA3 + 'model.norm_type = "layernorm"')
+
+
+@pytest.mark.parametrize("name", ["llama", "llama2"])
+def test_an_empty_checkpoint_folder_turns_checkpoints_off_as_in_april_2024(load, name):
+    text = f'model.name = "{name}"\ncheckpoint = {{interval = 500, folder = "", model_weights_only = false}}'
+    assert not load(text).checkpoint.enable and "checkpoints are off" in load(text).notes[-1]
+    for flags, folder in [("--checkpoint.enable", "checkpoint"), ("--checkpoint.folder here", "here")]:
+        assert (load(text, flags).checkpoint.enable, load(text, flags).checkpoint.folder) == (True, folder)
+    for ours, flags in [('checkpoint.folder = ""', ""), (text, "--checkpoint.folder=")]:
+        with pytest.raises(UserError, match=r"checkpoint\.folder"):
+            load(ours, flags)
+
+
+def test_c4_mini_is_the_folder_in_their_checkout(load):
+    assert load(LLAMA3 + 'training.dataset = "c4_mini"').data.dataset == "torchtitan/datasets/c4_mini"

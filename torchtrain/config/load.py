@@ -55,6 +55,10 @@ def load_config(
     if is_torchtitan and "validation.dataset" in file and "validation.enable" not in file:
         layers[-2][1]["validation.enable"] = False
     defaults = torchtitan.defaults(file | flags) if is_torchtitan else {}
+    if no_folder := torchtitan.lacks_checkpoint_folder(file):
+        for _, values in layers[:-1]:
+            values.pop("checkpoint.folder", None)
+        defaults["checkpoint.enable"] = "checkpoint.folder" in flags
     settings = _merge([(_DEFAULT, defaults), *layers], file, is_torchtitan)
     _choose_among_alternatives(settings, [_DEFAULT, *(place for place, _ in layers)])
 
@@ -71,6 +75,8 @@ def load_config(
         torchtitan.match_schedule(config, file)
         taken = {key: setting.value for key, setting in settings.items() if setting.place == _DEFAULT}
         config.notes.append(torchtitan.note_on_defaults(taken))
+    if no_folder and not config.checkpoint.enable:
+        config.notes.append('checkpoints are off, since checkpoint.folder = "". Pass --checkpoint.enable to save them')
     return config
 
 

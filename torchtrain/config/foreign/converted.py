@@ -10,7 +10,11 @@ from typing import Any
 Given = Mapping[str, Any]
 Convert = Callable[[Any, Given], dict[str, Any]]
 
-DATA_SETS = {"c4_test": "tests/assets/c4_test", "c4_validation": "hf://datasets/allenai/c4/en/c4-validation.*"}
+DATA_SETS = {
+    "c4_mini": "torchtitan/datasets/c4_mini",
+    "c4_test": "tests/assets/c4_test",
+    "c4_validation": "hf://datasets/allenai/c4/en/c4-validation.*",
+}
 
 
 @dataclass(frozen=True)

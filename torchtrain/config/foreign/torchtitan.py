@@ -83,6 +83,11 @@ def is_torchtitan(file: Mapping[str, Any]) -> bool:
     return bool(_ONLY_THEIRS & set(file)) and not (KEYS.keys() - _SHARED - {"model.name"}) & set(file)
 
 
+def lacks_checkpoint_folder(file: Mapping[str, Any]) -> bool:
+    """In April 2024 an empty folder turned checkpoints off. In a file of ours, or a flag, it is more likely a slip."""
+    return file.get("checkpoint.folder") == "" and bool({*RENAMED, *SPELLINGS} & set(file))
+
+
 def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Whoever says when or where to save, and not whether to, wants checkpoints."""
     return DEFAULTS | {"checkpoint.enable": any(RENAMED.get(key, key) in _HOW_TO_SAVE for key in given)}
