@@ -256,3 +256,24 @@ def test_a_stop_gives_up_a_slow_background_save_unless_it_is_to_be_kept(tmp_path
         _, log = logged(stopped, config, 3)
     assert sorted(os.listdir(tmp_path / "run/checkpoint")) == [f"step-{step}" for step in expected]
     assert ("gave up the slow save of step 2" in log) == (not keep_every) and len(curve(tmp_path / "run")) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_some_rows_of_a_shard_are_read_and_verified_without_the_others(tmp_path, dtype):
+    path, shards = tmp_path / "__0_0.distcp", [torch.rand(shape).to(dtype) for shape in [(99, 301), (99, 3), (99, 301)]]
+    ends, facts = shard_file.write_shards(path, shards)
+
+    def read(i, rows):
+        with path.open("rb") as file:
+            start, reader = [0, *ends][i], shard_file.ShardReader(path, file, facts)
+            return reader.read_rows(start, ends[i] - start, shards[i].shape, dtype, rows)
+
+    for i, shard in enumerate(shards):
+        for rows in (range(1), range(33), range(12, 13), range(33, 99), range(99)):
+            assert torch.equal(read(i, rows), shard[rows.start : rows.stop])
+    assert bytes_read_by(read, 2, range(33)) < 0.42 * shards[2].nbytes  # three eighths, and the table
+    content = bytearray(path.read_bytes())
+    content[content.index(bytes(shards[2][32].view(torch.uint8).tolist()))] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(DamagedCheckpoint, match="does not match its checksum"):
+        read(2, range(33))

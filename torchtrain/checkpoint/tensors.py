@@ -170,8 +170,18 @@ class SavedTensors:
                 if name in self._kept:
                     self._readers[name] = reader
                 for start, length, item in sorted(wanted, key=lambda entry: entry[0]):
-                    part = _part(reader.read(start, length), item.storage_offsets, item.lengths)
+                    part = self._read_part(reader, start, length, item)
                     _part(own_shard(tensors[item.dest_index.fqn]).detach(), item.dest_offsets, item.lengths).copy_(part)
+
+    def _read_part(self, reader: ShardReader, start: int, length: int, item: ReadItem) -> Tensor:
+        entry, offsets, lengths = self._entries[item.storage_index.fqn], item.storage_offsets, item.lengths
+        shape = entry.chunks[cast(int, item.storage_index.index)].sizes
+        if lengths[:1] == shape[:1]:
+            return _part(reader.read(start, length), offsets, lengths)
+        rows = reader.read_rows(
+            start, length, shape, entry.properties.dtype, range(offsets[0], offsets[0] + lengths[0])
+        )
+        return _part(rows, torch.Size((0, *offsets[1:])), lengths)
 
     def _open(self, name: str) -> BinaryIO:
         if name not in self.manifest.files or not name.endswith(".distcp"):
