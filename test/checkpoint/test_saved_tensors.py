@@ -277,3 +277,15 @@ def test_some_rows_of_a_shard_are_read_and_verified_without_the_others(tmp_path,
     path.write_bytes(content)
     with pytest.raises(DamagedCheckpoint, match="does not match its checksum"):
         read(2, range(33))
+
+
+@pytest.mark.slow
+def test_a_job_that_has_lost_a_rank_reads_little_more_than_the_checkpoint(ranks, tmp_path):
+    keys = {"model__dim": 256, "model__hidden_dim": 300, "model__n_layers": 1, "optimizer__lr": 0.0}
+    ranks(4)(train, small(tmp_path / "run", training__steps=1, **keys))
+    size = sum(path.stat().st_size for path in (tmp_path / "run/checkpoint/step-1").iterdir())
+    read = sum(ranks(3)(bytes_read_by, train, small(tmp_path / "run", training__steps=2, **keys)))
+    assert read < 1.1 * size
+    ranks(4)(train, small(tmp_path / "run", training__steps=3, parallelism__tensor_parallel_degree=2, **keys))
+    first, *later = (saved_state(tmp_path / f"run/checkpoint/step-{step}")["model"] for step in (1, 2, 3))
+    torch.testing.assert_close(later, [first, first], rtol=0, atol=0)
