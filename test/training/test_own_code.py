@@ -291,3 +291,13 @@ def test_a_users_figure_may_start_as_ours_do_but_not_pass_for_the_validation_los
     error, log = logged(lambda: train_or_error(small(tmp_path / "run"), model=build, after_step=report))
     assert "val_accuracy: 0.25" in log and "two metrics are named 'val_loss'" in str(error)
     assert (tmp_path / "run/checkpoint/step-2").is_dir()
+
+
+def test_a_scheduler_among_the_optimizers_and_a_figure_without_a_name_get_a_message(tmp_path):
+    def with_scheduler(model, _config):
+        return [sgd := torch.optim.SGD(model.parameters()), torch.optim.lr_scheduler.StepLR(sgd, 1)]
+
+    with pytest.raises(UserError, match="StepLR is not an optimizer"):
+        train(small(tmp_path / "run"), model=build, optimizers=with_scheduler)
+    with pytest.raises(UserError, match="after_step returned float"):
+        train(small(tmp_path / "run"), model=build, after_step=lambda *_: 1.5)

@@ -10,7 +10,7 @@ from itertools import islice
 
 from torchtrain.config import JobConfig
 from torchtrain.datasets import MicroBatch
-from torchtrain.errors import TorchtrainError
+from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.metrics.meter import VALIDATION_KEYS, Row, joined
 from torchtrain.metrics.outputs import Outputs
 from torchtrain.metrics.profiler import maybe_profile, write_trace
@@ -157,6 +157,8 @@ class _Loop:
             return row
         figures = self.after_step(self.run, step) or {}
         reshard(self.run.model)  # in case the user has called it
+        if not isinstance(figures, Mapping):
+            raise UserError(f"after_step returned {type(figures).__name__}. Return numbers by name in a dict, or None.")
         if figures and not row:  # Python shows this once
             warnings.warn(
                 "after_step's figures are logged only at steps with a row: see metrics.log_freq", stacklevel=1

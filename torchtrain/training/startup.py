@@ -164,6 +164,8 @@ def _make_optimizer(
     optimizers = make(model, config) if make else None
     if make and not isinstance(optimizers, Sequence):
         raise UserError(f"the function that makes the optimizers returned {type(optimizers).__name__}, not a list.")
+    if others := [type(each).__name__ for each in optimizers or () if not hasattr(each, "param_groups")]:
+        raise UserError(f"{others[0]} is not an optimizer. Return only those: [lr_scheduler] sets their schedule.")
     dtype, training = compute_dtype(config.training.precision, device.type), config.training
     return Optimizer(
         model,
