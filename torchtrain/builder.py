@@ -49,10 +49,11 @@ def fit_vocabulary(shape: LlamaConfig, config: ModelSection, n_tokens: int, n_ad
 
     That of `init_from` grows only by the `n_added` of `tokenizer.add_tokens`: more would be another model's tokenizer.
     """
-    grows = shape.vocab_size < n_tokens <= shape.vocab_size + n_added
+    most = shape.most_tokens if config.init_from else shape.vocab_size
+    grows = n_added > 0 and shape.vocab_size < n_tokens <= most + n_added
     if config.vocab_size is None and (config.init_from is None or grows):
         return replace(shape, vocab_size=n_tokens)
-    if n_tokens > shape.vocab_size:
+    if n_tokens > (shape.vocab_size if grows else most):
         fix = "Use that model's tokenizer." if config.init_from else f"Remove it, or raise it to {n_tokens}."
         origin = f' in model.init_from = "{config.init_from}"' if config.init_from else ""
         raise UserError(

@@ -13,6 +13,7 @@ from support.hugging_face import (
     fine_tuning,
     logit_gap,
     save_random_llama,
+    save_random_model,
     their_model,
     their_tokenizer,
 )
@@ -82,6 +83,27 @@ def test_generation_and_the_export_stop_at_an_added_end_of_turn_that_is_not_spec
     inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     ids = their_model(tmp_path / "out").generate(**inputs, max_new_tokens=30)[0]
     assert tokenizer.decode(ids, skip_special_tokens=True) == "<ask>Name a fish.<shut><say>A carp.<shut>"
+
+
+@pytest.mark.parametrize(("tokens", "n_rows"), [([], KNOWN), (["<new>"], KNOWN + 2)])
+def test_gemmas_tokenizer_may_end_with_an_image_token_that_has_no_row(tmp_path, tokens, n_rows):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 1, "head_dim": 8, "vocab_size": KNOWN}
+    save_random_model(tmp_path / "gemma", transformers.Gemma3TextConfig(num_attention_heads=4, **sizes))
+    tokenizer = their_tokenizer(tmp_path / "gemma")
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path / "gemma")
+    assert len(tokenizer) == KNOWN + 1
+    for steps in (1, 2):  # a start and a resume
+        keys = {"tokenizer__add_tokens": tokens, "optimizer__lr": 0.0, "training__steps": steps}
+        train(fine_tuning(tmp_path / "run", tmp_path / "gemma", **keys))
+    export(str(tmp_path / "run"), tmp_path / "out")
+    before, after = (
+        load_file(tmp_path / x / "model.safetensors")["model.embed_tokens.weight"] for x in ("gemma", "out")
+    )
+    torch.testing.assert_close(after, torch.cat([before, before.mean(0).expand(n_rows - KNOWN, -1)]))
+    assert evaluate(str(tmp_path / "gemma"), load_config(tmp_path / "run/config.toml"))["tokens"] > 0
 
 
 def test_only_added_tokens_grow_the_embedding(tmp_path):

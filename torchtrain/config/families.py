@@ -13,6 +13,7 @@ class Family:
     # Where one of these states a switch, it decides for a model that is imported.
     keys: dict[str, Any] = field(default_factory=dict)
     fused: bool = False  # its files hold q, k and v as one matrix, and gate and up as another
+    rowless_tokens: int = 0  # the last tokens of its tokenizer, for which its published embeddings have no row
 
 
 _QWEN_KEYS = {
@@ -84,6 +85,7 @@ FAMILIES = {
             "sliding_window_pattern": 6,
             "layer_types": None,
         },
+        rowless_tokens=1,  # <image_soft_token>, a special token that no text gives
     ),
     "olmo2": Family("Olmo2ForCausalLM", "olmo2", _OLMO, {"rms_norm_eps": 1e-5}),
     "olmo3": Family(

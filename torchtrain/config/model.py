@@ -137,6 +137,11 @@ class LlamaConfig:
     def embedding_scale(self) -> float:
         return self.embedding_multiplier * (math.sqrt(self.dim) if self.scale_embeddings else 1.0)
 
+    @property
+    def most_tokens(self) -> int:
+        """Of the tokenizer that comes with a model of this shape."""
+        return self.vocab_size + FAMILIES[self.family].rowless_tokens
+
     def window(self, layer: int) -> int | None:
         """How many positions a query of this layer sees, its own included. None is all."""
         return self.sliding_window if self.window_pattern[layer % len(self.window_pattern)] == "S" else None

@@ -95,7 +95,7 @@ class ModelSource:
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = self._saved_tokenizer or load_tokenizer(self.tokenizer_path or _no_tokenizer(self.folder))
-        if tokenizer.vocab_size > self.shape.vocab_size:
+        if tokenizer.vocab_size > self.shape.most_tokens:
             raise UserError(
                 f"the tokenizer in {self.folder} has {tokenizer.vocab_size} tokens, but the model only "
                 f"{self.shape.vocab_size}. Put the model's own tokenizer there."

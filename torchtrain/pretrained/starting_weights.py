@@ -90,7 +90,8 @@ def _new_rows(source: ModelSource, config: JobConfig, tokenizer: Tokenizer) -> r
     if not config.tokenizer.add_tokens:
         return range(0)
     learnt = source.tokenizer().vocab_size if source.tokenizer_path else source.shape.vocab_size
-    return range(max(learnt, tokenizer.vocab_size - len(config.tokenizer.add_tokens)), tokenizer.vocab_size)
+    first = max(learnt, tokenizer.vocab_size - len(config.tokenizer.add_tokens))
+    return range(min(first, source.shape.vocab_size), tokenizer.vocab_size)
 
 
 def _grow(source: ModelSource, name: str, x: Tensor, new_rows: range) -> None:
