@@ -14,6 +14,7 @@ from torchtrain import load_config, train
 from torchtrain.cli import main
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.command import job_of
+from torchtrain.commands.plan.memory import memory
 from torchtrain.commands.plan.rows import fits
 from torchtrain.commands.plan.speed import step_seconds
 from torchtrain.config.keys import KEYS
@@ -28,6 +29,8 @@ LLAMA_7B, LLAMA_70B = CONFIGS / "llama_7b.toml", CONFIGS / "llama_70b.toml"
 LLAMA3_8B = CONFIGS / "llama3_8b.toml"
 A100, H100 = ("--gpu-type", "a100-80gb"), ("--gpu-type", "h100")
 GIB, PARAMETERS_7B = 2**30, 6_738_415_616
+TINY = {"model.dim": 32, "model.n_heads": 1, "model.hidden_dim": 48, "model.vocab_size": 100, "training.seq_len": 16}
+BLOCK, ENDS = 4 * 32 * 32 + 3 * 32 * 48 + 2 * 32, 2 * 100 * 32 + 32  # its parameters
 
 
 @pytest.fixture
@@ -166,6 +169,14 @@ def test_a_budget_of_tokens_gives_days_disk_and_host_memory(plan):
     assert row["save_host_bytes"] == pytest.approx(12 * PARAMETERS_7B * row["replicas"] / 20)
     assert re.search(r"time: [\d.]+ days .* an estimate.*\n  disk: .*\n  host memory: ", plan(*flags, text=True))
     assert marked(plan(LLAMA_7B, "--gpus", 160, "--gpu-memory", 79))["estimated_days"] is None
+
+
+def tiny_job(gpus=1, **keys):
+    return job_of(load_config(overrides=TINY | {key.replace("__", "."): value for key, value in keys.items()}), gpus)
+
+
+def test_a_run_with_a_z_loss_is_planned():
+    assert memory(tiny_job(training__z_loss=1e-4)).gradients == 4 * (2 * BLOCK + ENDS)
 
 
 def test_the_largest_stage_is_planned_and_all_stages_are_counted(plan, tmp_path):

@@ -16,6 +16,7 @@ from torchtrain.commands.plan.measure import FakeFloats, Measurement, replaced, 
 from torchtrain.commands.plan.simulate import fake_batch, fake_rank, loss_chunk, meta_model, optimizer_of
 from torchtrain.config.degrees import divisors
 from torchtrain.config.schema import ActivationCheckpoint
+from torchtrain.models.loss import Losses
 from torchtrain.parallelisms import parallelize
 from torchtrain.parallelisms.reductions import local
 from torchtrain.training.batch import call_model
@@ -151,8 +152,8 @@ class _Recorder(Measurement):
         if args[0].requires_grad:  # its gradient ends this unit's backward, and may have started the next one's
             args[0].register_hook(lambda _: setattr(self, "_stage", ("", True)) if self._stage[0] == unit else None)
 
-    def _leave(self, unit: str, module: nn.Module, args: Any, output: Tensor) -> None:
-        self._stage = "", False
+    def _leave(self, unit: str, module: nn.Module, args: Any, result: Tensor | Losses) -> None:
+        self._stage, output = ("", False), result.objective if isinstance(result, Losses) else result
         if output.requires_grad:
             output.register_hook(lambda _: setattr(self, "_stage", (unit, True)))
 
