@@ -179,6 +179,17 @@ def test_a_run_with_a_z_loss_is_planned():
     assert memory(tiny_job(training__z_loss=1e-4)).gradients == 4 * (2 * BLOCK + ENDS)
 
 
+@pytest.mark.parametrize(
+    ("keys", "trained"),
+    [
+        ({"model__freeze": ["layers.0", "layers.5"]}, 4 * BLOCK + ENDS),
+        ({"lora__rank": 2, "lora__targets": ["layers.0.*.wq", "layers.1.*.wq", "layers.5.*.wq"]}, 3 * 2 * (32 + 32)),
+    ],
+)
+def test_a_pattern_may_name_a_block_beyond_those_that_are_traced(keys, trained):
+    assert memory(tiny_job(model__n_layers=6, **keys)).gradients == 4 * trained
+
+
 def test_the_largest_stage_is_planned_and_all_stages_are_counted(plan, tmp_path):
     (staged := tmp_path / "staged.toml").write_text("[[stages]]\nfrom_step = 7\nseq_len = 4096\nglobal_batch_size = 1")
     row = marked(plan(staged, "--gpus", 1, *A100))

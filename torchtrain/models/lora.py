@@ -25,6 +25,11 @@ def is_adapter(name: str) -> bool:
     return name.rpartition(".")[2] in (A, B)
 
 
+def is_named(name: str, pattern: str) -> bool:
+    """A pattern stands for whole parts of a dotted name: "layers.1" is in layers.1.norm, but not in layers.10.norm."""
+    return fnmatchcase(f".{name}.", f"*.{_PEFT_TARGETS.get(pattern, pattern)}.*")
+
+
 def frozen_by(model: nn.Module, patterns: Sequence[str]) -> set[Tensor]:
     """The parameters that `model.freeze` names. A tied one goes by either of its names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -35,8 +40,7 @@ def add_adapters(model: nn.Module, config: LoraSection, skip: set[Tensor]) -> No
     """Give each target, unless its weight is in `skip`, an adapter that is still to be initialised."""
     blocks = model.get_submodule("layers").named_modules(prefix="layers")
     matrices = {name: module for name, module in blocks if isinstance(module, nn.Linear)}
-    patterns = [_PEFT_TARGETS.get(target, target) for target in config.targets or ["*"]]
-    for name in _matching(matrices, patterns, "lora.targets", "matrix in the blocks"):
+    for name in _matching(matrices, config.targets or ["*"], "lora.targets", "matrix in the blocks"):
         if (matrix := matrices[name]).weight not in skip:
             outputs, inputs = matrix.weight.shape
             matrix.register_parameter(A, _placed_like(matrix.weight, (config.rank, inputs), shared_dim=1))
@@ -63,10 +67,9 @@ def _placed_like(weight: Tensor, size: tuple[int, int], *, shared_dim: int) -> n
 
 
 def _matching(names: Iterable[str], patterns: Sequence[str], key: str, kind: str) -> list[str]:
-    """A pattern stands for whole parts of a dotted name: "layers.1" is in layers.1.norm, but not in layers.10.norm."""
     names, found = list(names), set()
     for pattern in patterns:
-        if not (matches := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+        if not (matches := {name for name in names if is_named(name, pattern)}):
             first_block = [name for name in names if not name.startswith("layers.") or name.startswith("layers.0.")]
             raise UserError(
                 f'{key} has "{pattern}", which matches no {kind}. The names are {", ".join(first_block)}, and so on.'

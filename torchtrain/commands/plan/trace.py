@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from torchtrain.builder import new_model
 from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.measure import FakeFloats, Measurement, replaced, sent
 from torchtrain.commands.plan.simulate import fake_batch, fake_rank, loss_chunk, meta_model, optimizer_of
 from torchtrain.config.degrees import divisors
 from torchtrain.config.schema import ActivationCheckpoint
+from torchtrain.models.lora import is_named
 from torchtrain.models.loss import Losses
 from torchtrain.parallelisms import parallelize
 from torchtrain.parallelisms.reductions import local
@@ -75,11 +77,20 @@ def outline(job: Job) -> Outline:
     ]
     blocks, products = Counter(map(kinds.index, kinds)), model.flops_per_token(0)
     totals = sum(p.numel() for p in model.parameters()), products, model.flops_per_token(job.seq_len) - products
-    short = replace(job, shape=replace(job.shape, n_layers=max(blocks) + 1))
+    short = _shortened(job, max(blocks) + 1)
     with fake_rank(replace(short, dp=2)) as mesh:
         units = [name for name, module in meta_model(short, mesh).named_modules() if isinstance(module, FSDPModule)]
     copies = {unit: blocks[int(unit.split(".")[1])] if unit.startswith("layers.") else 1 for unit in units}
     return Outline(*totals, short, copies, sizes, saved, largest)
+
+
+def _shortened(job: Job, n_layers: int) -> Job:
+    """Without the patterns that name only later blocks, which would now be refused for matching nothing."""
+    shape, config = replace(job.shape, n_layers=n_layers), job.config.model_copy(deep=True)
+    names = [name for name, _ in new_model(shape).named_parameters(remove_duplicate=False)]
+    for patterns in (config.model.freeze, config.lora.targets or []):
+        patterns[:] = [pattern for pattern in patterns if any(is_named(name, pattern) for name in names)]
+    return replace(job, shape=shape, config=config)
 
 
 def trace(job: Job) -> Trace:
