@@ -17,6 +17,7 @@ from torchtrain.commands.plan.command import job_of
 from torchtrain.commands.plan.memory import memory
 from torchtrain.commands.plan.rows import fits
 from torchtrain.commands.plan.speed import step_seconds
+from torchtrain.commands.plan.totals import saved_bytes
 from torchtrain.config.keys import KEYS
 from torchtrain.config.model import FLAVORS
 from torchtrain.launch.local import _status
@@ -188,6 +189,13 @@ def test_a_run_with_a_z_loss_is_planned():
 )
 def test_a_pattern_may_name_a_block_beyond_those_that_are_traced(keys, trained):
     assert memory(tiny_job(model__n_layers=6, **keys)).gradients == 4 * trained
+
+
+def test_a_checkpoint_counts_frozen_weights_unless_a_base_has_them(tmp_path):
+    scratch = tiny_job(model__freeze=["layers"])
+    (tmp_path / "config.json").write_text(json.dumps(config_json(scratch.shape, 16, "float32")))
+    assert saved_bytes(scratch) == 12 * ENDS + 2 * 2 * BLOCK
+    assert saved_bytes(tiny_job(model__freeze=["layers"], model__init_from=str(tmp_path))) == 12 * ENDS
 
 
 def test_the_largest_stage_is_planned_and_all_stages_are_counted(plan, tmp_path):

@@ -33,7 +33,7 @@ def totals(config: JobConfig, job: Job, cluster: Cluster) -> dict[str, Any]:
 
 
 def saved_bytes(job: Job) -> int:
-    """One checkpoint: the weights that train, and their optimizer's state."""
+    """One checkpoint: the weights that no base holds, and the optimizer's state."""
     return outline(job.unsharded).saved_bytes
 
 

@@ -67,7 +67,7 @@ def outline(job: Job) -> Outline:
     for name, p in model.named_parameters():
         moments = sum(x.nbytes for x in state.get(name, {}).values() if x.ndim)
         sizes[name] = np.array([p.itemsize, p.itemsize * p.requires_grad, moments / p.numel()])
-        saved += p.nbytes * p.requires_grad + moments
+        saved += p.nbytes * (p.requires_grad or not job.config.model.init_from) + moments  # a base has the frozen ones
     largest = max((p.nbytes for p in model.parameters() if p.requires_grad), default=0)
     # A block before which nothing trains passes no gradient back, and so keeps and sends less.
     trains = (any(p.requires_grad for p in part.parameters()) for part in (model.tok_embeddings, *model.layers))
