@@ -6,15 +6,18 @@ import signal
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support.runs import ROOT, as_file, run, small
+from torch.utils.flop_counter import FlopCounterMode
 
 from torchtrain import load_config, train
 from torchtrain.cli import main
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.command import job_of
 from torchtrain.commands.plan.memory import memory
+from torchtrain.commands.plan.muon_cost import muon_cost
 from torchtrain.commands.plan.rows import fits
 from torchtrain.commands.plan.speed import step_seconds
 from torchtrain.commands.plan.totals import saved_bytes
@@ -22,6 +25,7 @@ from torchtrain.config.keys import KEYS
 from torchtrain.config.model import FLAVORS
 from torchtrain.launch.local import _status
 from torchtrain.models import Llama
+from torchtrain.optim import muon
 from torchtrain.pretrained.config_json import config_json
 from torchtrain.runtime.program import program
 
@@ -196,6 +200,24 @@ def test_a_checkpoint_counts_frozen_weights_unless_a_base_has_them(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config_json(scratch.shape, 16, "float32")))
     assert saved_bytes(scratch) == 12 * ENDS + 2 * 2 * BLOCK
     assert saved_bytes(tiny_job(model__freeze=["layers"], model__init_from=str(tmp_path))) == 12 * ENDS
+
+
+@pytest.mark.parametrize(("gpus", "replicas"), [(4, 1), (4, 4)])
+def test_muons_exchange_and_products_are_those_of_its_first_rank(monkeypatch, gpus, replicas):
+    sent, shards = [], gpus // replicas
+    monkeypatch.setattr(torch.distributed, "all_to_all_single", lambda _, x, __, sizes: sent.append(sum(sizes[1:])))
+    shapes = [(48, 32)] * 6 + [(32, 32)] * 8
+    with FlopCounterMode(display=False) as counter:
+        for some in (shapes[i : i + gpus] for i in range(0, len(shapes), gpus)):
+            boxes = [[(rank % shards * n // shards, 0, n // shards, m) for n, m in some] for rank in range(gpus)]
+            own = [torch.zeros(n // shards, m) for n, m in some]
+            exchange = muon._Round(own, np.array(boxes), 0)
+            exchange._shape = some[0]
+            exchange.scatter(muon.orthogonalised(exchange.gather(own), torch.float32))
+    keys = {"parallelism__data_parallel_replicate_degree": replicas}
+    job, cluster = tiny_job(gpus, optimizer__name="Muon", **keys), Cluster.of(gpus, 8, "h100", None)
+    assert muon_cost(job)[:2] == (counter.get_total_flops(), 2 * sum(sent))
+    assert step_seconds(job, cluster) > step_seconds(tiny_job(gpus, **keys), cluster)
 
 
 def test_the_largest_stage_is_planned_and_all_stages_are_counted(plan, tmp_path):

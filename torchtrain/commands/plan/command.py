@@ -15,6 +15,7 @@ from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.measure import Traffic
 from torchtrain.commands.plan.memory import memory, traffic
+from torchtrain.commands.plan.muon_cost import muon_cost
 from torchtrain.commands.plan.rows import fewest_gpus, fits, largest_micro_batch, layouts, recommend
 from torchtrain.commands.plan.simulate import simulate
 from torchtrain.commands.plan.speed import step_seconds
@@ -113,7 +114,7 @@ def _row(job: Job, cluster: Cluster) -> dict[str, Any]:
         **{f"{name}_bytes": size for name, size in memory(job)._asdict().items()},
         "fits": fits(job, cluster),
         "largest_micro_batch": largest_micro_batch(job, cluster),
-        "sent_bytes": _by_axis(traffic(job)),
+        "sent_bytes": _by_axis(traffic(job)) | ({"muon": muon.sent} if (muon := muon_cost(job)).flops else {}),
     }
 
 

@@ -105,7 +105,7 @@ class Measurement(_PlainOps):
         for x in tree_leaves(result):
             if type(x) in (Tensor, FakeTensor):
                 self.count(x.untyped_storage())
-        # Muon's exchange, which a plan leaves out with the rest of the update, is the only one of another kind.
+        # Muon's exchange is of none of these kinds. Its sizes depend on the other ranks, which a simulation lacks.
         kind = next((kind for word, kind in _KINDS.items() if word in op.__name__), None)
         if kind and (group := group_of(op, args)) is not None:
             whole = max(sum(x.nbytes for x in tree_leaves(part) if torch.is_tensor(x)) for part in (*args, result))

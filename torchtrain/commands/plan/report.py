@@ -20,7 +20,7 @@ _COLUMNS = {
     "layout": ["", "dp", "tp", "replicas", "cp", "checkpoint", "micro"],
     "GiB on a GPU": ["weights", "grads", "moments", "activ.", "peak"],
     "": ["fits", "max micro"],
-    "GiB sent a step": ["tp+cp", "dp", "replicas"],
+    "GiB sent a step": ["tp+cp", "dp", "replicas", "Muon"],
     "est.": ["time"],
 }
 
@@ -39,6 +39,7 @@ def table(rows: list[Row]) -> str:
     """Groups of columns side by side, each under its title, and a blank line between meshes."""
     groups = []
     for (title, names), cells in zip(_COLUMNS.items(), zip(*map(_cells, rows), strict=True), strict=True):
+        names = names[: len(cells[0])]  # only a run with Muon has that column
         lines = _aligned([names, *cells])
         groups.append([title.center(len(lines[0])), *lines])
     titles, names_line, *lines = (" | ".join(parts).rstrip() for parts in zip(*groups, strict=True))
@@ -49,12 +50,13 @@ def table(rows: list[Row]) -> str:
 def _cells(row: Row) -> list[list[Any]]:
     mark = ">" * row["recommended"] + "*" * row["configured"]
     sent = row["sent_bytes"]
+    sizes = [sent["tp"] + sent.get("cp", 0), *(sent[key] for key in ("dp", "replicas", "muon") if key in sent)]
     micro = f"{row['micro_batches']} x {row['micro_batch']}"
     return [
         [mark, *(row[key] for key in ("dp", "tp", "replicas", "cp", "activation_checkpoint")), micro],
         [_gib(row[f"{name}_bytes"]) for name in Memory._fields],
         ["yes" if row["fits"] else "NO", row["largest_micro_batch"] or "-"],
-        [_gib(size) if size else "-" for size in (sent["tp"] + sent.get("cp", 0), sent["dp"], sent["replicas"])],
+        [_gib(size) if size else "-" for size in sizes],
         [f"{row['estimated_relative_time']:.2f}"],
     ]
 

@@ -5,6 +5,7 @@ import math
 from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.memory import traffic
+from torchtrain.commands.plan.muon_cost import muon_cost
 from torchtrain.commands.plan.trace import outline
 
 OF_PEAK, OF_BANDWIDTH = 0.45, 0.6  # what a whole step's kernels, and collectives, reach
@@ -17,17 +18,19 @@ _SECONDS_A_HOP = 5e-6  # of a ring that spans nodes
 
 
 def step_seconds(job: Job, cluster: Cluster, *, rough: bool = False) -> float:
-    """Padding included. tp's and cp's collectives hold the computation up; FSDP's run beside it."""
+    """Padding included. The collectives of tp, cp and Muon hold the computation up; FSDP's run beside it."""
     model, sent, n_blocks = outline(job.unsharded), traffic(job, rough=rough), job.shape.n_layers
     products, attention = RECOMPUTATION[job.activation_checkpoint]
     flops = model.product_flops * products + model.attention_flops / 2 * attention  # kernels skip the masked half
     flops *= job.n_micro_batches * job.rows * job.positions / job.tp * (1 + _NARROWER_PRODUCTS * math.log2(job.tp))
-    busy = flops / (OF_PEAK * (cluster.speeds.tflops or 0) * 1e12) + job.n_micro_batches * n_blocks * _SECONDS_A_BLOCK
+    rate, muon = OF_PEAK * (cluster.speeds.tflops or 0) * 1e12, muon_cost(job)
+    update = muon.flops / rate + muon.awaited / _bandwidth(cluster, job.dp * job.tp)
+    busy = flops / rate + job.n_micro_batches * n_blocks * _SECONDS_A_BLOCK
     busy += sent.tp / _bandwidth(cluster, job.tp) + sent.cp / _bandwidth(cluster, job.tp * job.cp)
     gathers = _ring(cluster, sent.dp, job.shards, job.tp, calls=(2 + job.reshards) * n_blocks * job.n_micro_batches)
     between = _ring(cluster, sent.replicas, job.replicas, job.tp * job.shards, calls=2 * n_blocks)
     # Replicas add their gradients up during the last backward pass alone.
-    return busy + _exposed(gathers, busy) + _exposed(between, busy / job.n_micro_batches * 2 / 3)
+    return busy + _exposed(gathers, busy) + _exposed(between, busy / job.n_micro_batches * 2 / 3) + update
 
 
 def _bandwidth(cluster: Cluster, span: int, cards: int = 1) -> float:

@@ -19,6 +19,7 @@ from torchtrain.config.degrees import divisors
 from torchtrain.config.schema import ActivationCheckpoint
 from torchtrain.models.lora import is_named
 from torchtrain.models.loss import Losses
+from torchtrain.optim.muon import Muon
 from torchtrain.parallelisms import parallelize
 from torchtrain.parallelisms.reductions import local
 from torchtrain.training.batch import call_model
@@ -55,6 +56,7 @@ class Outline(NamedTuple):
     sizes: dict[str, np.ndarray]  # by parameter, the bytes per number of its weight, gradient and state
     saved_bytes: int  # of a checkpoint
     largest_bytes: int  # of a tensor in it
+    muon_matrices: list[torch.Size]  # in the order in which Muon deals them out to the ranks
 
 
 @cache
@@ -62,8 +64,9 @@ def outline(job: Job) -> Outline:
     """`job` is an `unsharded` one. Blocks are of one kind if they print alike and have like parameters."""
     with fake_rank(job) as mesh:
         model = meta_model(job, mesh)
-        state = optimizer_of(model, job).state_dict()["state"]
-    sizes, saved = {}, 0
+        optimizer = optimizer_of(model, job)
+    muon = [p.shape for each in optimizer.optimizers if isinstance(each, Muon) for p in each.param_groups[0]["params"]]
+    state, sizes, saved = optimizer.state_dict()["state"], {}, 0
     for name, p in model.named_parameters():
         moments = sum(x.nbytes for x in state.get(name, {}).values() if x.ndim)
         sizes[name] = np.array([p.itemsize, p.itemsize * p.requires_grad, moments / p.numel()])
@@ -81,7 +84,7 @@ def outline(job: Job) -> Outline:
     with fake_rank(replace(short, dp=2)) as mesh:
         units = [name for name, module in meta_model(short, mesh).named_modules() if isinstance(module, FSDPModule)]
     copies = {unit: blocks[int(unit.split(".")[1])] if unit.startswith("layers.") else 1 for unit in units}
-    return Outline(*totals, short, copies, sizes, saved, largest)
+    return Outline(*totals, short, copies, sizes, saved, largest, muon)
 
 
 def _shortened(job: Job, n_layers: int) -> Job:
