@@ -220,6 +220,17 @@ def test_muons_exchange_and_products_are_those_of_its_first_rank(monkeypatch, gp
     assert step_seconds(job, cluster) > step_seconds(tiny_job(gpus, **keys), cluster)
 
 
+def test_a_hub_models_shape_is_read_from_the_clients_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repo, commit = tmp_path / "models--owner--name", "a" * 40
+    config = json.dumps(config_json(FLAVORS["qwen3-0.6B"], 16, "bfloat16"))
+    for path, text in {repo / "refs/main": commit, repo / f"snapshots/{commit}/config.json": config}.items():
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    shape = job_of(load_config(overrides={"model.init_from": "owner/name"}), 1).shape
+    assert (shape.family, shape.n_layers) == ("qwen3", 28)
+
+
 def test_the_largest_stage_is_planned_and_all_stages_are_counted(plan, tmp_path):
     (staged := tmp_path / "staged.toml").write_text("[[stages]]\nfrom_step = 7\nseq_len = 4096\nglobal_batch_size = 1")
     row = marked(plan(staged, "--gpus", 1, *A100))

@@ -1,5 +1,6 @@
 """A model from the hub, into its client's own cache. Processes may call this at once: the client locks each file."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,27 @@ def _no_bar() -> type:
     return NoBar
 
 
+def cached_folder(name: str) -> Path | None:
+    """Where the client's cache has a hub model's config, found with no network."""
+    with suppress(UserError, ValueError):  # no client, or a name that the hub would not take
+        address = Address(name)
+        found = address.client.try_to_load_from_cache(address.repo, CONFIG, revision=_revision(address))
+        return Path(found).parent if isinstance(found, str) else None
+    return None
+
+
+def _revision(address: Address) -> str | None:
+    """A model has no path, so what looks like one is the rest of a branch's name."""
+    return "/".join(filter(None, [address.revision, address.path])) or None
+
+
 def download_model(name: str, *, weights: bool) -> Path:
     """The folder of `owner/name[@revision]` or of a page's address: settings, tokenizer and, if asked, `weights`."""
     address = Address(name)
     client, repo = address.client, address.repo
-    revision = "/".join(filter(None, [address.revision, address.path]))  # a model has no path, so a branch has a slash
     with address.explained():
         small = client.snapshot_download(
-            repo, revision=revision or None, allow_patterns=SMALL_FILES, tqdm_class=_no_bar()
+            repo, revision=_revision(address), allow_patterns=SMALL_FILES, tqdm_class=_no_bar()
         )
     if not ((folder := Path(small)) / CONFIG).exists():
         raise UserError(f"{name}, or offline its cached copy, has no {CONFIG}. Name a model in transformers' format.")

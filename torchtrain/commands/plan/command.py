@@ -23,8 +23,10 @@ from torchtrain.commands.plan.totals import totals
 from torchtrain.config import JobConfig
 from torchtrain.config.degrees import check_vocabulary
 from torchtrain.config.model import LlamaConfig
+from torchtrain.datasets.hub_files import is_hub_name
 from torchtrain.errors import UserError
 from torchtrain.pretrained.config_json import CONFIG, read_config
+from torchtrain.pretrained.download import cached_folder
 
 # Those after the second hold and send what it does, and each takes as long to simulate.
 _SIMULATED_MICRO_BATCHES = 2
@@ -89,7 +91,7 @@ def model_shape(config: JobConfig) -> LlamaConfig:
     if model.init_from is None:
         shape = model.shape()
         return replace(shape, vocab_size=model.vocab_size or config.tokenizer.vocab_size or shape.vocab_size)
-    place = Path(model.init_from).expanduser()
+    place = (is_hub_name(model.init_from) and cached_folder(model.init_from)) or Path(model.init_from).expanduser()
     try:
         if checkpoint := checkpoint_at(place):
             return shape_of_source(model, read_manifest(checkpoint).llama_shape(checkpoint))
@@ -99,7 +101,7 @@ def model_shape(config: JobConfig) -> LlamaConfig:
         raise UserError(f'cannot read model.init_from = "{model.init_from}": {error}.') from None
     raise UserError(
         f'model.init_from = "{model.init_from}" is no folder here with a checkpoint or a {CONFIG}, and plan downloads '
-        f"nothing. For a hub model, run hf download NAME {CONFIG} --local-dir FOLDER, and add --model.init_from FOLDER."
+        f"nothing. For a hub model, first run hf download NAME {CONFIG}."
     )
 
 
