@@ -16,7 +16,7 @@ from torchtrain.config.flags import parse_flags, take_operand
 from torchtrain.config.reference import help_text
 from torchtrain.errors import UserError, printable
 from torchtrain.metrics.hardware import GPU_GIB
-from torchtrain.runtime.environment import Ranks, launched
+from torchtrain.runtime.environment import launched
 from torchtrain.runtime.logs import set_up_logging
 from torchtrain.runtime.malloc import malloc_variables
 from torchtrain.runtime.program import Parser, program
@@ -91,7 +91,7 @@ def _add_model_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     generate, chat, export = add("generate", _generate), add("chat", _chat), add("export", _export)
     for command in (generate, chat, export):  # eval finds its own, as argparse would take a config flag's value for it
         command.add_argument("name", metavar="RUN", help=_RUN)
-    evaluate.add_argument("--nproc", type=_count, metavar="N", help="ranks (default: dp x tp of the flags, else 1)")
+    evaluate.add_argument("--nproc", type=_count, metavar="N", help="ranks (default: the fewest for the flags' mesh)")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object, and no log")
     evaluate.add_argument("--tasks", metavar="A,B", help="score these tasks of lm-evaluation-harness instead")
     evaluate.add_argument("--task-path", metavar="DIR", help="a folder with more tasks, as YAML files")
@@ -189,35 +189,10 @@ def _eval(options: argparse.Namespace, rest: list[str]) -> int:
     name, rest = take_operand(rest)
     if name is None:
         raise UserError(f"eval needs RUN: {_RUN}.")
+    from torchtrain.commands.eval_command import eval_command
+
     for_tasks = {key: getattr(options, key) for key in ("tasks", "task_path", "limit", "num_fewshot")}
-    task_flags = [f"--{key.replace('_', '-')}={value}" for key, value in for_tasks.items() if value is not None]
-    if task_flags and options.tasks is None:
-        raise UserError(f"{task_flags[0]} has no effect without --tasks.")
-    if not (launched() or options.nproc):  # a CONFIG's mesh is for training, perhaps on a whole cluster
-        rest = [*(f"--parallelism.{key}={value}" for key, value in JobConfig().parallelism), *rest]
-    config = load_config(rest, {"model.init_from": name})  # so that tp is not checked against a flavour
-    if not launched():
-        from torchtrain.launch.local import count_processes, launch_local
-
-        degrees = config.parallelism
-        dp = max(degrees.data_parallel_degree, degrees.data_parallel_replicate_degree)
-        if (n_processes := count_processes(config, options.nproc or dp * degrees.tensor_parallel_degree)) > 1:
-            arguments = [name, *rest, *task_flags, *["--json"] * options.json]
-            return launch_local(["-m", "torchtrain", "eval", *arguments], n_processes)
-    if not options.json:
-        set_up_logging()
-    if task_flags:
-        from torchtrain.commands.tasks import as_table, score_tasks
-
-        figures = score_tasks(name, config, for_tasks.pop("tasks").replace(",", " ").split(), **for_tasks)
-        text = as_table(figures)
-    else:
-        from torchtrain.commands.evaluate import as_line, evaluate
-
-        text = as_line(figures := evaluate(name, config))
-    if Ranks.from_environment().rank == 0:
-        print(json.dumps(figures) if options.json else text)
-    return 0
+    return eval_command(name, rest, for_tasks, n_processes=options.nproc, as_json=options.json)
 
 
 def _generate(options: argparse.Namespace, rest: list[str]) -> int:

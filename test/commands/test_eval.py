@@ -119,6 +119,15 @@ def test_a_runs_mesh_and_cache_folder_stay_its_own_and_the_checkpoint_is_named(t
 
 
 @pytest.mark.parametrize(
+    ("degrees", "n_ranks"),
+    [({"context_parallel": 2}, 2), ({"context_parallel": 2, "data_parallel_replicate": 3, "tensor_parallel": 2}, 12)],
+)
+def test_the_flags_mesh_gets_its_ranks(monkeypatch, degrees, n_ranks):
+    monkeypatch.setattr("torchtrain.launch.local.launch_local", lambda _, count: count)
+    assert main(["eval", "run", *EXACT, *(f"--parallelism.{key}_degree={n}" for key, n in degrees.items())]) == n_ranks
+
+
+@pytest.mark.parametrize(
     ("flags", "named"),
     [
         ([], "Pass --data.dataset"),

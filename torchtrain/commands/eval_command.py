@@ -1,0 +1,55 @@
+"""`torchtrain eval` from its arguments to its output: which ranks to start, and whether to measure loss or tasks."""
+
+import json
+import math
+from typing import Any
+
+from torchtrain.config import JobConfig, load_config
+from torchtrain.config.degrees import ParallelismSection
+from torchtrain.errors import UserError
+from torchtrain.launch import local
+from torchtrain.runtime.environment import Ranks, launched
+from torchtrain.runtime.logs import set_up_logging
+
+
+def eval_command(
+    name: str, arguments: list[str], for_tasks: dict[str, Any], *, n_processes: int | None, as_json: bool
+) -> int:
+    """`arguments` are a CONFIG and its flags, and `for_tasks` the options of `--tasks`. Returns the exit status."""
+    task_flags = [f"--{key.replace('_', '-')}={value}" for key, value in for_tasks.items() if value is not None]
+    if task_flags and for_tasks["tasks"] is None:
+        raise UserError(f"{task_flags[0]} has no effect without --tasks.")
+    if not (launched() or n_processes):  # a CONFIG's mesh is for training, perhaps on a whole cluster
+        arguments = [*(f"--parallelism.{key}={value}" for key, value in ParallelismSection()), *arguments]
+    config = load_config(arguments, {"model.init_from": name})  # so that tp is not checked against a flavour
+    if not launched() and (count := local.count_processes(config, n_processes or _fewest(config.parallelism))) > 1:
+        command = ["-m", "torchtrain", "eval", name, *arguments, *task_flags, *["--json"] * as_json]
+        return local.launch_local(command, count)
+    if not as_json:
+        set_up_logging()
+    figures, text = _scores(name, config, **for_tasks) if task_flags else _loss(name, config)
+    if Ranks.from_environment().rank == 0:
+        print(json.dumps(figures) if as_json else text)
+    return 0
+
+
+def _fewest(degrees: ParallelismSection) -> int:
+    within_dp = math.lcm(degrees.data_parallel_replicate_degree, degrees.context_parallel_degree)
+    return max(degrees.data_parallel_degree, within_dp) * degrees.tensor_parallel_degree
+
+
+def _loss(name: str, config: JobConfig) -> tuple[dict[str, Any], str]:
+    from torchtrain.commands.evaluate import (
+        as_line,
+        evaluate,
+    )  # only here, so that a mistake is named before torch loads
+
+    figures = evaluate(name, config)
+    return figures, as_line(figures)
+
+
+def _scores(name: str, config: JobConfig, *, tasks: str, **options: Any) -> tuple[dict[str, Any], str]:
+    from torchtrain.commands.tasks import as_table, score_tasks
+
+    scores = score_tasks(name, config, tasks.replace(",", " ").split(), **options)
+    return scores, as_table(scores)
