@@ -327,3 +327,11 @@ def test_a_flipped_bit_in_the_checkpoint_is_not_exported(run, tmp_path):
     (checkpoint / "__0_0.distcp").write_bytes(data)
     with pytest.raises(UserError, match=r"damaged.*__0_0\.distcp"):
         export(str(checkpoint), tmp_path / "out")
+
+
+def test_a_run_that_brings_yarn_states_the_context_that_it_reaches(tmp_path):
+    save_random_llama(tmp_path / "llama")  # of 96 positions
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}
+    train(fine_tuning(tmp_path / "run", tmp_path / "llama", model__rope_scaling=yarn, training__steps=1))
+    main(["export", str(tmp_path / "run"), str(tmp_path / "out")])
+    assert their_model(tmp_path / "out").config.max_position_embeddings == 320

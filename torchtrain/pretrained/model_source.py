@@ -269,8 +269,11 @@ def _context_of(checkpoint: Path, manifest: Manifest) -> int:
         stated = read_optional_json(checkpoint / TOKENIZER_FOLDER / TOKENIZER_CONFIG).get("model_max_length")
         context = stated if isinstance(stated, int) and stated < 10**9 else 0  # transformers writes 1e30 for "unknown"
     scaling = manifest.shape.rope_scaling
-    if scaling and scaling.type != "linear" and context <= scaling.original_max_position_embeddings:
-        context = round(scaling.factor * scaling.original_max_position_embeddings)  # this run brought the scaling
+    if scaling and scaling.type != "linear":
+        original = scaling.original_max_position_embeddings
+        # Llama 3.2 states less than its scaling reaches. Qwen3 states more than the original that its YaRN is given.
+        if context <= original or (scaling.type == "yarn" and manifest.config.model.rope_scaling):
+            context = max(context, round(scaling.factor * original))  # this run brought the scaling
     return max(context, at_step(manifest.config, manifest.progress.step).training.seq_len)
 
 
