@@ -68,7 +68,7 @@ def new_model(shape: LlamaConfig) -> Llama:
     return Llama.on_meta(shape)
 
 
-def adapt(model: Llama, config: JobConfig, device_type: str = "cuda") -> Llama:
+def adapt(model: Llama, config: JobConfig, device_type: str) -> Llama:
     """Apply `model.freeze` and `[lora]` to a model on the meta device. Frozen weights take the compute type."""
     frozen = frozen_by(model, config.model.freeze)
     # Only their own rows can teach a model new tokens, so these train beside any adapters.
