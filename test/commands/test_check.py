@@ -210,6 +210,11 @@ def test_a_config_takes_real_steps_with_none_of_its_data(checked, gpus, expected
     assert result.startswith("pass") and all(words in result for words in (expected, "tokens/s", "MFU", "plan has"))
 
 
+def test_a_mesh_that_training_refuses_does_not_pass_as_a_smaller_one(checked):
+    result = checked("real steps", flags=[*SMALL, "--parallelism.context_parallel_degree=4"], gpus=4)
+    assert "fail: parallelism.context_parallel_degree = 4 is more than the 2" in result["config: real steps"]
+
+
 @pytest.mark.slow
 def test_a_config_that_starts_from_a_model_needs_only_its_shape(checked, tmp_path_factory):
     shape = load_config([*SMALL, "--model.name=gemma3", "--model.sliding_window=9"]).model.shape()

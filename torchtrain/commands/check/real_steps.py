@@ -13,7 +13,7 @@ from torchtrain.commands.check.crew import Failed, Skipped
 from torchtrain.commands.check.subject import Subject, logged_rows, own_device
 from torchtrain.commands.plan.candidate import Job
 from torchtrain.commands.plan.cluster import MARGIN
-from torchtrain.commands.plan.command import job_of
+from torchtrain.commands.plan.command import check_degrees, job_of, model_shape
 from torchtrain.commands.plan.memory import memory
 from torchtrain.commands.plan.simulate import optimizer_of
 from torchtrain.config import JobConfig, load_config
@@ -34,7 +34,7 @@ def real_steps(subject: Subject) -> str:
     if not subject.has_config:
         raise Skipped("name a CONFIG to time its steps and measure its memory")
     crew, n_ranks = subject.crew, subject.gpus or subject.crew.n_devices
-    subject.config.parallelism.fitted(n_ranks)  # raises if they cannot fit
+    check_degrees(subject.config, model_shape(subject.config), n_ranks)
     whole, job, planned = crew.run_alone(_planned, subject.config, n_ranks, crew.device)
     if subject.gpus:
         figures = crew.run_alone(_as_one_rank, job)

@@ -41,7 +41,7 @@ class Job:
         degrees = config.parallelism
         tp = degrees.tensor_parallel_degree
         dp = share(n_ranks, tp)
-        readers = dp // _lowered(degrees.context_parallel_degree, dp)
+        readers = dp // lowered(degrees.context_parallel_degree, dp)
         first_batch_size, config = config.training.sequences_a_step(readers), largest_stage(config, readers)
         training = config.training
         batch_size = training.sequences_a_step(readers)
@@ -65,7 +65,7 @@ class Job:
 
     def on_mesh(self, dp: int, tp: int) -> Self:
         """Replicas and cp are lowered until they fit, as in training."""
-        mesh = replace(self, dp=dp, tp=tp, replicas=_lowered(self.replicas, dp))
+        mesh = replace(self, dp=dp, tp=tp, replicas=lowered(self.replicas, dp))
         return mesh.at_configured_cp
 
     @property
@@ -128,5 +128,5 @@ class Job:
         return replace(self, batch_size=n_micro_batches * rows * self.dp // self.cp, micro_batch_size=rows)
 
 
-def _lowered(degree: int, dp: int) -> int:
+def lowered(degree: int, dp: int) -> int:
     return max(divisor for divisor in divisors(dp) if divisor <= degree)

@@ -11,7 +11,7 @@ from torchtrain.builder import shape_of_source
 from torchtrain.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from torchtrain.checkpoint.named import checkpoint_at
 from torchtrain.commands.plan import report
-from torchtrain.commands.plan.candidate import Job
+from torchtrain.commands.plan.candidate import Job, lowered
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.measure import Traffic
 from torchtrain.commands.plan.memory import memory, traffic
@@ -21,7 +21,7 @@ from torchtrain.commands.plan.simulate import simulate
 from torchtrain.commands.plan.speed import step_seconds
 from torchtrain.commands.plan.totals import totals
 from torchtrain.config import JobConfig
-from torchtrain.config.degrees import check_vocabulary
+from torchtrain.config.degrees import check_context, check_vocabulary
 from torchtrain.config.model import LlamaConfig
 from torchtrain.datasets.hub_files import is_hub_name
 from torchtrain.errors import UserError
@@ -41,8 +41,10 @@ def plan(config: JobConfig, cluster: Cluster, *, simulated_rank: int | None = No
 
 
 def _plan(config: JobConfig, cluster: Cluster, simulated_rank: int | None, as_json: bool) -> None:
-    job = job_of(config, cluster.gpus)
-    own = _layout(job) if config.parallelism.data_parallel_degree in (-1, job.dp) else None
+    job, degrees = job_of(config, cluster.gpus), config.parallelism
+    # Training lowers a cp that does not divide dp, but refuses one above the heads.
+    runs = degrees.data_parallel_degree in (-1, job.dp) and job.cp == lowered(degrees.context_parallel_degree, job.dp)
+    own = _layout(job) if runs else None
     if simulated_rank is not None:
         _check_simulation(config, job, simulated_rank, cluster.gpus)
     jobs, best = layouts(job, cluster.gpus, cluster), recommend(job, cluster)
@@ -143,9 +145,16 @@ def _flags(job: Job, config: JobConfig) -> list[str]:
 def _check_simulation(config: JobConfig, job: Job, rank: int, gpus: int) -> None:
     if not 0 <= rank < gpus:
         raise UserError(f"--rank {rank} is not one of the job's ranks, 0 to {gpus - 1}.")
-    config.parallelism.fitted(gpus)  # raises if they cannot fit
-    job.shape.check_tensor_parallel_degree(job.tp)
-    check_vocabulary(job.shape.vocab_size, job.tp)
+    check_degrees(config, job.shape, gpus)
+
+
+def check_degrees(config: JobConfig, shape: LlamaConfig, n_ranks: int) -> None:
+    """Raises what training would. A `Job` would lower the degrees until they fit."""
+    degrees, _ = config.parallelism.fitted(n_ranks)
+    tp = degrees.tensor_parallel_degree
+    shape.check_tensor_parallel_degree(tp)
+    check_context(degrees.context_parallel_degree, n_ranks // tp, shape.n_heads, tp)
+    check_vocabulary(shape.vocab_size, tp)
 
 
 def _simulation(job: Job, rank: int) -> dict[str, Any]:
