@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from support.checkpoints import stopped
 from support.hugging_face import TOKENS, edit_weights, fine_tuning, logit_gap, save_random_llama, their_model
-from support.runs import curve, rows, saved_state, small, train_or_error
+from support.runs import contents, curve, rows, saved_state, small, train_or_error
 
 from torchtrain import UserError, load_config, train
 from torchtrain.commands.evaluate import evaluate
@@ -196,6 +196,14 @@ def test_another_base_is_refused_and_the_same_one_may_move(base, run, tmp_path):
     train(fine_tuning(tmp_path / "run", tmp_path / "moved", **KEYS))
     assert curve(tmp_path / "run") == curve(run)
     assert open_source(str(tmp_path / "run")).base.folder == tmp_path / "moved"
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_an_export_never_replaces_the_runs_base(base, run, adapter):
+    before = contents(base)
+    with pytest.raises(UserError, match="has the frozen weights"):
+        export(str(run), base, overwrite=True, adapter=adapter)
+    assert contents(base) == before
 
 
 @pytest.mark.parametrize("change", [{"lora__rank": 2}, {"lora__alpha": 1.0}, {"model__freeze": ["wq"]}])

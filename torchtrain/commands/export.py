@@ -16,7 +16,7 @@ from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.files import flush
 from torchtrain.pretrained.config_json import check_stated, config_json, warn_of_overruled_tokenizer
 from torchtrain.pretrained.folder import CONFIG, GENERATION_CONFIG, SMALL_FILES, write_json
-from torchtrain.pretrained.model_source import open_source
+from torchtrain.pretrained.model_source import ModelSource, open_source
 from torchtrain.pretrained.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, write_adapter
 from torchtrain.pretrained.tokenizer_files import stop_ids, write_tokenizer
 from torchtrain.pretrained.weight_files import write_weights
@@ -39,6 +39,7 @@ def export(
     command = json.dumps([name, dtype, shard_mb, context_length, adapter])
     with _published(Path(out).expanduser(), overwrite, command) as folder:
         source = open_source(name)
+        _refuse_to_replace_base(source, Path(out).expanduser())
         tokenizer, context_length = source.tokenizer(), context_length or source.context_length
         stops = stop_ids(tokenizer, source.generation)
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
@@ -53,6 +54,14 @@ def export(
             warn_of_overruled_tokenizer(folder)
             write_weights(folder, source.shape, source.fill, getattr(torch, dtype), round(shard_mb * 1e6))
     return source.folder
+
+
+def _refuse_to_replace_base(source: ModelSource, out: Path) -> None:
+    base = source.base
+    while base:
+        if base.folder.resolve() == out.resolve():
+            raise UserError(f"{out} has the frozen weights that {source.folder} needs. Name a new folder.")
+        base = base.base
 
 
 @contextmanager
