@@ -206,6 +206,12 @@ def test_an_export_never_replaces_the_runs_base(base, run, adapter):
     assert contents(base) == before
 
 
+def test_an_adapter_given_as_a_model_is_named(run, tmp_path):
+    export(str(run), tmp_path / "adapter", adapter=True)
+    with pytest.raises(UserError, match="is an adapter for peft"):
+        open_source(str(tmp_path / "adapter"))
+
+
 @pytest.mark.parametrize("change", [{"lora__rank": 2}, {"lora__alpha": 1.0}, {"model__freeze": ["wq"]}])
 def test_a_resume_refuses_other_adapters(base, run, change):
     with pytest.raises(UserError, match=next(iter(change)).replace("__", r"\.")):

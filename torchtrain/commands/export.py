@@ -15,9 +15,16 @@ from safetensors import SafetensorError
 from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.files import flush
 from torchtrain.pretrained.config_json import check_stated, config_json, warn_of_overruled_tokenizer
-from torchtrain.pretrained.folder import CONFIG, GENERATION_CONFIG, SMALL_FILES, write_json
+from torchtrain.pretrained.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION_CONFIG,
+    SMALL_FILES,
+    write_json,
+)
 from torchtrain.pretrained.model_source import ModelSource, open_source
-from torchtrain.pretrained.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, write_adapter
+from torchtrain.pretrained.peft_files import write_adapter
 from torchtrain.pretrained.tokenizer_files import stop_ids, write_tokenizer
 from torchtrain.pretrained.weight_files import write_weights
 

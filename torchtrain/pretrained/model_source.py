@@ -32,6 +32,7 @@ from torchtrain.models.lora import is_adapter
 from torchtrain.pretrained.config_json import read_config, read_generation
 from torchtrain.pretrained.download import download_model
 from torchtrain.pretrained.folder import (
+    ADAPTER_CONFIG,
     CONFIG,
     SENTENCEPIECE,
     TOKENIZER,
@@ -172,6 +173,11 @@ def _find(name: str, *, weights: bool) -> Path:
         return checkpoint
     if (place / CONFIG).exists():
         return place
+    if (place / ADAPTER_CONFIG).exists():
+        raise UserError(
+            f"{name} is an adapter for peft, which torchtrain does not read. Name the run that trained it, or merge it "
+            "into its base with peft's merge_and_unload and name that model."
+        )
     fault = f"has no checkpoint and no {CONFIG}" if place.is_dir() else "is not a folder"
     raise UserError(
         f"{name} {fault}. Name a dump folder, a checkpoint, a Hugging Face model's folder or a hub name "

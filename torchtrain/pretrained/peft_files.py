@@ -11,12 +11,10 @@ from torch import Tensor
 
 from torchtrain.errors import UserError
 from torchtrain.hub import Address
-from torchtrain.pretrained.folder import write_json
+from torchtrain.pretrained.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, write_json
 from torchtrain.pretrained.frozen_base import BaseRecord
 from torchtrain.pretrained.model_source import ModelSource
 from torchtrain.pretrained.weight_files import stored_as
-
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def write_adapter(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
