@@ -231,6 +231,11 @@ def test_a_hub_models_shape_is_read_from_the_clients_cache(tmp_path, monkeypatch
     assert (shape.family, shape.n_layers) == ("qwen3", 28)
 
 
+def test_recomputing_is_never_faster_even_where_the_network_sets_the_pace():
+    job, cluster = tiny_job(4, parallelism__data_parallel_replicate_degree=2), Cluster.of(4, 1, "h100", None, 1e-3)
+    assert step_seconds(replace(job, activation_checkpoint="full"), cluster) > step_seconds(job, cluster)
+
+
 def test_the_largest_stage_is_planned_and_all_stages_are_counted(plan, tmp_path):
     (staged := tmp_path / "staged.toml").write_text("[[stages]]\nfrom_step = 7\nseq_len = 4096\nglobal_batch_size = 1")
     row = marked(plan(staged, "--gpus", 1, *A100))

@@ -30,7 +30,9 @@ def step_seconds(job: Job, cluster: Cluster, *, rough: bool = False) -> float:
     gathers = _ring(cluster, sent.dp, job.shards, job.tp, calls=(2 + job.reshards) * n_blocks * job.n_micro_batches)
     between = _ring(cluster, sent.replicas, job.replicas, job.tp * job.shards, calls=2 * n_blocks)
     # Replicas add their gradients up during the last backward pass alone.
-    return busy + _exposed(gathers, busy) + _exposed(between, busy / job.n_micro_batches * 2 / 3) + update
+    beside = gathers + min(between, busy / job.n_micro_batches * 2 / 3)
+    # Each second of computation hides traffic once, or more recomputation would make a step faster.
+    return busy + gathers + between - (1 - _EXPOSED) * min(beside, busy) + update
 
 
 def _bandwidth(cluster: Cluster, span: int, cards: int = 1) -> float:
@@ -43,7 +45,3 @@ def _ring(cluster: Cluster, size: int, n_ranks: int, stride: int, calls: int) ->
     cards = max(1, min(n_ranks, cluster.gpus_per_node // stride))
     hops = 0 if cluster.within_a_node(n_ranks * stride) else calls * (n_ranks - 1)
     return size / _bandwidth(cluster, n_ranks * stride, cards) + hops * _SECONDS_A_HOP
-
-
-def _exposed(seconds: float, cover: float) -> float:
-    return seconds - (1 - _EXPOSED) * min(seconds, cover)
