@@ -109,7 +109,7 @@ def test_untidy_files_read_as_the_clean_one(file, raw):
         ("[parallelism]\ndata_parallel_degree = 0", "at least 1, or -1"),
         (
             "[model]\ndim = 96\nn_heads = 12\nn_kv_heads = 6\n[parallelism]\ntensor_parallel_degree = 4",
-            "tensor_parallel_degree = 4 does not divide the model's 6 KV heads. Use 1, 2, 3 or 6.",
+            "tensor_parallel_degree = 4 does not divide the model's 6 KV heads. Use 1, 2, 3, 6 or 12.",
         ),
         ("[job]\n\ndescription = oops\n", "line 3"),
         ('[job]\n\ndescription = "oops', "line 3"),

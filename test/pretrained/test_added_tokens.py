@@ -104,6 +104,10 @@ def test_gemmas_tokenizer_may_end_with_an_image_token_that_has_no_row(tmp_path, 
     )
     torch.testing.assert_close(after, torch.cat([before, before.mean(0).expand(n_rows - KNOWN, -1)]))
     assert evaluate(str(tmp_path / "gemma"), load_config(tmp_path / "run/config.toml"))["tokens"] > 0
+    if not tokens:
+        (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": [5, KNOWN] * 200}))
+        with pytest.raises(UserError, match=f"the data has the token id {KNOWN}, but"):
+            train(fine_tuning(tmp_path / "ids", tmp_path / "gemma", data__dataset=str(tmp_path / "ids.jsonl")))
 
 
 def test_only_added_tokens_grow_the_embedding(tmp_path):

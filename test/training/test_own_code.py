@@ -183,6 +183,15 @@ def unsharded(config, vocab_size, mesh):
     return Bigram(vocab_size)
 
 
+class WithExtraState(Bigram):
+    def get_extra_state(self):
+        return 1
+
+
+def with_extra_state(config, vocab_size, mesh):
+    return WithExtraState(vocab_size)
+
+
 def forgetful(model, config):
     return make(model, config)[:1]
 
@@ -199,6 +208,7 @@ def second_loss(run, step):
     ("options", "expected"),
     [
         ({"model": unsharded}, "embedding.weight is not sharded over dp"),
+        ({"model": with_extra_state}, "no checkpoint would hold WithExtraState.get_extra_state()"),
         ({"optimizers": forgetful}, "mlp.2.weight is in 0 of the optimizers"),
         ({"optimizers": twice}, "embedding.weight is in 2 of the optimizers"),
         ({"after_step": second_loss}, "two metrics are named 'loss'"),

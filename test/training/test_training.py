@@ -146,7 +146,8 @@ def operators_of_a_run(config):
     with mock.patch("torch.compile", side_effect=lambda function, **_: function) as compiler:
         train(config, after_step=after_step)
     counts = {event.key: event.count for event in profile.key_averages()}
-    return counts["c10d::_allgather_base_"], counts["aten::rms_norm"], compiler.call_count
+    blocks = [call for call in compiler.call_args_list if "parallelisms" in call.args[0].__module__]  # not the loss
+    return counts["c10d::_allgather_base_"], counts["aten::rms_norm"], len(blocks)
 
 
 @pytest.mark.parametrize(
@@ -250,12 +251,13 @@ def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match=r'pip install "\.\[wandb\]"'):
         train(small(tmp_path / "run", metrics__enable_wandb=True))
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({"model__vocab_size": 100}, "301 pieces, more than the embedding's rows: model.vocab_size = 100"),
+        ({"model__vocab_size": 100}, "301 tokens, more than the embedding's rows: model.vocab_size = 100"),
         ({"data__dataset": "./absent.txt"}, "absent.txt"),
         ({"tokenizer__path": "./absent.model"}, "absent.model"),
         ({"parallelism__data_parallel_degree": 3}, "the world size is 2 ranks"),

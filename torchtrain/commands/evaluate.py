@@ -93,7 +93,7 @@ def evaluate(name: str, config: JobConfig) -> dict[str, Any]:
             rank=rank,
             size=size,
         )
-        figures = measure_loss(model, prefetch(batches, subject.device), mesh["dp"]) or {}
+        figures = measure_loss(model, prefetch(batches, subject.device, model.config.vocab_size), mesh["dp"]) or {}
     names = ", ".join(stream.name for stream in samples.streams)
     data = f"the last {100 * config.validation.fraction:g}% of {names}" if config.validation.fraction else names
     figures = {key.removeprefix("val_"): value for key, value in figures.items()}

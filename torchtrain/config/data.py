@@ -87,7 +87,7 @@ class ValidationSection(Section):
     )
     interval: PositiveInt = Field(default=100, description="Steps between measurements; the last step has one too.")
     steps: PositiveInt | None = Field(default=None, description="Global batches in a measurement. Unset: all.")
-    at_start: bool = Field(default=False, description="Also measure before the first step, as step 0.")
+    at_start: bool = Field(default=False, description="Also measure before the first step of a new run or a branch.")
     prompts: list[NonEmptyStr] = Field(
         default=[],
         description="At each validation, log the model's greedy continuation of these; as responses, if the data has "

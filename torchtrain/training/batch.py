@@ -28,9 +28,21 @@ def to_device(batch: MicroBatch, device: torch.device) -> Batch:
     return Batch(tensors[0], tensors[1], batch.document_starts)
 
 
-def prefetch(steps: Iterator[list[MicroBatch]], device: torch.device) -> Generator[list[Batch], None, None]:
+def prefetch(
+    steps: Iterator[list[MicroBatch]], device: torch.device, vocab_size: int
+) -> Generator[list[Batch], None, None]:
     """Read each step's micro-batches in a thread while the step before it runs."""
-    return read_ahead([to_device(batch, device) for batch in batches] for batches in steps)
+    return read_ahead([to_device(_checked(batch, vocab_size), device) for batch in batches] for batches in steps)
+
+
+def _checked(batch: MicroBatch, vocab_size: int) -> MicroBatch:
+    """A published tokenizer may end with tokens that its model has no row for."""
+    if (largest := max(batch.tokens.max(initial=0), batch.targets.max(initial=0))) >= vocab_size:
+        raise UserError(
+            f"the data has the token id {largest}, but the model's embedding has only {vocab_size:,} rows. "
+            "Take that token out of the data."
+        )
+    return batch
 
 
 def call_model(model: nn.Module, batch: Batch, grad_scale: Tensor | float = 1.0) -> Losses:

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -61,7 +61,7 @@ def train(
             logger.info(f"this run is already finished, at step {progress.step}. Raise {key} to go on")
             return TrainResult(progress.step, True, progress.last_row)
         loop = _Loop(run, after_step)
-        batches = prefetch(islice(run.feed.train_batches(run.mesh), max(0, steps - progress.step)), run.device)
+        batches = loop.prefetch(islice(run.feed.train_batches(run.mesh), max(0, steps - progress.step)))
         with closing(loop.outputs), closing(batches), loop.control.in_charge(), run.saver:
             loop.train(loop.failure.until(batches))
         run.meter.log_summary()
@@ -119,6 +119,9 @@ class _Loop:
         with self.failure.put_off():
             self.outputs.flush()
         self.failure.raise_on_all(run.peers)
+
+    def prefetch(self, steps: Iterator[list[MicroBatch]]) -> Generator[list[Batch], None, None]:
+        return prefetch(steps, self.run.device, self.run.manifest.shape.vocab_size)
 
     def _row_due(self, step: int) -> bool:
         config = self.run.config
@@ -185,7 +188,7 @@ class _Loop:
         return progress.unwritten_row is None
 
     def _measure(self, steps: Iterator[list[MicroBatch]]) -> dict[str, float] | None:
-        batches = self.failure.until(prefetch(steps, self.run.device), [])
+        batches = self.failure.until(self.prefetch(steps), [])
         return measure_loss(
             self.run.model, batches, self.run.dp, lambda: self.control.stop_requested(bool(self.failure))
         )

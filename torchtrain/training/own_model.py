@@ -28,6 +28,11 @@ def build_own_model(
     if not isinstance(model, nn.Module):
         raise UserError(f"the function that builds the model returned {type(model).__name__}, not an nn.Module.")
     check_split(model, config.parallelism.context_parallel_degree)
+    for module in model.modules():
+        if config.checkpoint.enable and type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise UserError(
+                f"no checkpoint would hold {type(module).__name__}.get_extra_state(). Use a buffer instead."
+            )
     for name, p in model.named_parameters():
         if p.requires_grad and mesh["dp"].size() > 1 and not (isinstance(p, DTensor) and _spans_dp(p, mesh)):
             raise UserError(f"{name} is not sharded over dp, so each rank would train its own. Call apply_fsdp.")

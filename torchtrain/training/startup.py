@@ -21,7 +21,7 @@ from torchtrain.checkpoint.store import Store
 from torchtrain.config import JobConfig, dump_config
 from torchtrain.config.degrees import ParallelismSection, check_context
 from torchtrain.datasets import Corpus, Tokenizer
-from torchtrain.errors import UserError
+from torchtrain.errors import UserError, import_extra
 from torchtrain.files import replace_text
 from torchtrain.metrics.hardware import peak_flops
 from torchtrain.metrics.meter import Meter
@@ -89,6 +89,8 @@ def start_run(
     refuse_branch_into_trunk(config, store.folder)
     with ExitStack() as stack:
         dims, device, peers = join_ranks(config, stack)
+        if config.metrics.enable_wandb:  # which starts only after the first step
+            import_extra("wandb", "wandb", "metrics.enable_wandb")
         stack.enter_context(claim_folders(config.dump_folder, store if config.checkpoint.enable else None, peers))
 
         def assemble(found: Found | None) -> Run:

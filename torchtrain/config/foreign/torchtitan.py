@@ -125,7 +125,8 @@ def match_schedule(config: JobConfig, file: Mapping[str, Any]) -> None:
     if schedule.warmup_steps and schedule.warmup_fraction is None and not _is_from_2024(file):
         warmup = min(schedule.warmup_steps, steps)
         schedule.warmup_steps = warmup - 1
-        schedule.decay_fraction = min(schedule.decay_fraction, (steps - warmup) / steps)
+        if not (config.training.tokens or config.training.epochs):  # with those, the steps are not known yet
+            schedule.decay_fraction = min(schedule.decay_fraction, (steps - warmup) / steps)
 
 
 def _is_from_2024(file: Mapping[str, Any]) -> bool:
