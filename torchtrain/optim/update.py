@@ -139,7 +139,7 @@ class Optimizer:
         states = {p: values for optimizer in self.optimizers for p, values in optimizer.state.items()}
         return {name: states[p] for name, p in self.parameters.items() if states.get(p)}
 
-    def _shared_states(self) -> dict[str, dict[str, Any]]:
+    def _shared_states(self) -> dict[str, dict[Any, Any]]:
         """What each optimizer keeps under a name and not under a parameter, such as one count of steps for all."""
         return {
             str(place): {key: value for key, value in optimizer.state.items() if isinstance(key, str)}

@@ -44,8 +44,8 @@ def build_own_model(
     first_names = {p: name for name, p in model.named_parameters()}
     model.to_empty(device=device)
     for name, p in before.items():  # to_empty makes two parameters of a tied one
-        module, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(module), attribute, model.get_parameter(first_names[p]))
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(first_names[p]))
     init_weights(config.training.seed)  # on a resume too, for the buffers that no checkpoint holds
     return model
 
