@@ -28,6 +28,12 @@ def replace_text(path: Path, text: str) -> None:
     replace_bytes(path, text.encode())
 
 
+def delete_partial_files(folder: Path) -> None:
+    """What killed writers left, in a folder where nobody else writes now."""
+    for partial in folder.glob(f"*.{'[0-9a-f]' * 32}.partial"):
+        partial.unlink()
+
+
 def flush(path: Path) -> None:
     """Put a file's content, or a folder's names, on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -141,7 +141,7 @@ def test_a_rank_that_dies_is_named_and_the_others_do_not_wait(checked):
 
 def reads_back(rank, size):
     step = Optimizer.step
-    Optimizer.step = lambda self, lr: torch.tensor(step(self, lr).item())
+    Optimizer.step = lambda *args, **kwargs: torch.tensor(step(*args, **kwargs).item())
 
 
 @pytest.mark.slow

@@ -48,7 +48,11 @@ def test_a_crash_on_a_rank_that_is_not_logged_shows_its_cause(tmp_path):
     [
         (["--training.seq_length=4"], {}, "Did you mean training.seq_len?"),
         (["--parallelism.tensor_parallel_degree=2"], {"NGPU": "3"}, "does not divide the world size, 3 ranks"),
-        (["--parallelism.data_parallel_replicate_degree=4"], {"NGPU": "6"}, "Use 1, 2, 3 or 6."),
+        (
+            ["--parallelism.data_parallel_degree=6", "--parallelism.data_parallel_replicate_degree=4"],
+            {"NGPU": "6"},
+            "Use 1, 2, 3 or 6.",
+        ),
         ([], {"NGPU": "many"}, "should be a whole number"),
         ([], {"LOG_RANK": "first"}, "LOG_RANK=first"),
         (["--data.dataset=./absent.txt"], {}, "absent.txt"),

@@ -215,10 +215,10 @@ def train_with_bad_gradients(config, steps):
     """In these steps the last rank alone has a NaN, in a shard that no other holds."""
     update, count = Optimizer.step, iter(range(1, 10**6))
 
-    def poisoned_update(optimizer, *arguments):
+    def poisoned_update(optimizer, *arguments, **options):
         if next(count) in steps and dist.get_rank() == dist.get_world_size() - 1:
             optimizer.parameters["layers.0.feed_forward.w2.weight"].grad.to_local()[0, 0] = math.nan
-        return update(optimizer, *arguments)
+        return update(optimizer, *arguments, **options)
 
     with mock.patch.object(Optimizer, "step", poisoned_update):
         return logged(train_or_error, config)

@@ -22,7 +22,7 @@ from torchtrain.config import JobConfig, dump_config
 from torchtrain.config.degrees import ParallelismSection, check_context
 from torchtrain.datasets import Corpus, Tokenizer
 from torchtrain.errors import UserError, import_extra
-from torchtrain.files import replace_text
+from torchtrain.files import delete_partial_files, replace_text
 from torchtrain.metrics.hardware import peak_flops
 from torchtrain.metrics.meter import Meter
 from torchtrain.metrics.outputs import Outputs
@@ -121,8 +121,10 @@ def take_over_folder(run: Run, outputs: Outputs) -> None:
     """Change what earlier starts left in the dump folder: the metrics, the config, and checkpoints in the way."""
     config, folder, found = run.config, run.config.dump_folder, run.origin.found
     with run.peers.together(f"write to {folder}", patient=True):
-        if run.peers.rank == 0 and config.checkpoint.enable:  # first, as a half-written checkpoint may fill the disk
-            run.saver.store.sweep()
+        if run.peers.rank == 0:
+            delete_partial_files(folder)
+            if config.checkpoint.enable:  # before any write, as a half-written checkpoint may fill the disk
+                run.saver.store.sweep()
     outputs.open(went_back=bool(found and "abandoned" in found.in_the_way.values()))
     for_any_mesh = config.model_copy(update={"parallelism": run.degrees_asked}).model_copy(deep=True)
     for_any_mesh.parallelism.data_parallel_degree, for_any_mesh.checkpoint.load_step = -1, None
