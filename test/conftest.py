@@ -11,8 +11,9 @@ with suppress(ModuleNotFoundError):
 
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
     settings.load_profile("seeded")
-# A shell starts a background job with SIGINT ignored, and the processes that tests interrupt would inherit that.
+# A background job ignores SIGINT, and one under nohup SIGHUP. The processes that tests signal would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_addoption(parser):

@@ -48,6 +48,7 @@ def kill_after_step_5(run, step):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", [gpt2, mixture_of_experts])
 def test_a_killed_example_resumes_on_2x2_bit_for_bit(tmp_path, example):
     keys = {"parallelism__tensor_parallel_degree": 2, "training__steps": 6, "validation__fraction": 0.1}
@@ -63,6 +64,7 @@ def test_a_killed_example_resumes_on_2x2_bit_for_bit(tmp_path, example):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("example", "figures"), [(gpt2, ["loss"]), (mixture_of_experts, ["loss", "balance"])])
 def test_without_dropout_an_example_learns_the_same_on_2x2_as_on_one_rank(ranks, tmp_path, example, figures):
     keys = {"extra__dropout": 0.0, "training__steps": 5, "checkpoint__enable": False}

@@ -85,6 +85,7 @@ def test_a_published_model_is_fine_tuned_measured_asked_and_exported(shell, tmp_
     assert json.loads((tmp_path / "outputs/my-adapter/adapter_config.json").read_text())["peft_type"] == "LORA"
 
 
+@pytest.mark.slow
 def test_the_flags_that_plan_recommends_make_a_valid_config(shell):
     (plan,) = commands("Plan a large job")
     flags = shell(*plan).splitlines()[-1].split()

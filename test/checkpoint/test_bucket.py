@@ -129,6 +129,7 @@ def test_another_programs_folder_is_not_taken_for_debris(bucket):
     assert (bucket.objects / "step-5/__0_0.distcp").exists()
 
 
+@pytest.mark.slow
 def test_a_live_job_keeps_its_folder_and_a_frozen_one_loses_it(bucket, tmp_path, monkeypatch):
     with Job([sys.executable, "-c", HOLD, bucket.there], tmp_path / "log") as first:
         first.wait_for("holding")

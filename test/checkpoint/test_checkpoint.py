@@ -37,8 +37,13 @@ def unbroken(tmp_path_factory):
     [
         (1, 1, {"checkpoint__async_save": False, "metrics__log_freq": 3}),
         (2, 2, {"model__tie_embeddings": True}),
-        (4, 1, {"parallelism__data_parallel_replicate_degree": 2, "training__micro_batch_size": 2}),
-        (2, 1, {"training__precision": "float16", "training__micro_batch_size": 4}),
+        pytest.param(
+            4,
+            1,
+            {"parallelism__data_parallel_replicate_degree": 2, "training__micro_batch_size": 2},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(2, 1, {"training__precision": "float16", "training__micro_batch_size": 4}, marks=pytest.mark.slow),
     ],
 )
 def test_five_steps_a_restart_and_five_more_equal_ten_bitwise(ranks, device, tmp_path, dp, tp, keys):
@@ -51,6 +56,7 @@ def test_five_steps_a_restart_and_five_more_equal_ten_bitwise(ranks, device, tmp
     torch.testing.assert_close(final_state(broken.dump_folder), final_state(whole.dump_folder), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_run_goes_on_across_meshes(ranks, device, tmp_path, tied):
     keys = KEYS | {"model__tie_embeddings": tied, "job__device": device}
@@ -66,6 +72,7 @@ def test_a_run_goes_on_across_meshes(ranks, device, tmp_path, tied):
     torch.testing.assert_close(final_state(tmp_path / "run"), final_state(tmp_path / "whole"), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_into_and_out_of_hybrid_sharding(unbroken, ranks, device, tmp_path):
     keys = KEYS | {"job__device": device}
     for dp, tp, replicas in [(4, 2, 2), (3, 1, 1), (4, 1, 2), (2, 2, 2)]:
@@ -76,6 +83,7 @@ def test_a_run_goes_on_into_and_out_of_hybrid_sharding(unbroken, ranks, device, 
     torch.testing.assert_close(final_state(tmp_path / "run"), final_state(unbroken), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_empty_shards_are_saved_and_loaded(ranks, tmp_path):
     keys = {"model__dim": 2, "model__n_heads": 1, "model__hidden_dim": 3}  # fewer rows than ranks
     train(small(tmp_path / "whole", **keys))
@@ -199,6 +207,7 @@ def test_an_edited_data_file_is_refused(tmp_path):
         train(small(tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_init_from_takes_a_runs_weights_into_a_new_one_which_then_stands_alone(ranks, unbroken, tmp_path):
     source = shutil.copytree(unbroken, tmp_path / "source")
     keys = {"job.dump_folder": str(tmp_path / "run"), "model.init_from": str(source), "optimizer.lr": 0.0}
@@ -261,6 +270,7 @@ def train_with_a_slow_writer(config):
     return seen
 
 
+@pytest.mark.slow
 def test_a_background_save_holds_its_own_step_and_is_published_after_the_slowest_writer(ranks, tmp_path):
     background, blocking = (
         small(tmp_path / str(flag), checkpoint__interval=4, checkpoint__async_save=flag) for flag in (True, False)

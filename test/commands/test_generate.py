@@ -67,6 +67,7 @@ def test_the_distribution_is_that_of_transformers_warpers(temperature, top_k, to
     torch.testing.assert_close(ours.float(), scores[0].softmax(0))
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_sample_and_each_flag_changes_it(llama, capsys):
     def text(*flags):
         return printed(capsys, llama, "--prompt=the", "--max-new-tokens=20", "--precision=float32", *flags)
@@ -114,6 +115,7 @@ def test_a_sentence_learnt_on_2x2_is_completed_by_one_process_with_no_group_and_
     assert run(command, tmp_path) == (0, sentence + "\n")
 
 
+@pytest.mark.slow
 def test_chat_asks_an_instruction_as_it_was_trained(tmp_path, capsys):
     answers = {"Name a colour.": "Deep blue.", "Name a bird.": "A grey heron."}
     records = [{"instruction": question, "output": answer} for question, answer in answers.items()]

@@ -148,12 +148,13 @@ class Frozen(llama.FeedForward):
         self.requires_grad_(False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "edited", "n_ranks", "settings"),
     [
         ("Block", WideEveryOther, 4, dict(mode="full")),
-        pytest.param("FeedForward", GateKeepsMore, 4, dict(tp=2, batch=16), marks=pytest.mark.slow),
-        pytest.param("FeedForward", Frozen, 2, dict(seq_len=16, micro=1), marks=pytest.mark.slow),
+        ("FeedForward", GateKeepsMore, 4, dict(tp=2, batch=16)),
+        ("FeedForward", Frozen, 2, dict(seq_len=16, micro=1)),
     ],
 )
 def test_the_plan_follows_an_edit_of_the_model(tmp_path_factory, monkeypatch, name, edited, n_ranks, settings):

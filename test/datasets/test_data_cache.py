@@ -142,6 +142,7 @@ def test_a_killed_build_goes_on_where_it_stopped(tmp_path, cache):
     assert before.items() < shards(cache).items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_files", [1, 8])
 def test_ranks_share_the_work_and_do_none_twice(tmp_path, cache, monkeypatch, n_files):
     each = len(TEXTS) // n_files

@@ -54,6 +54,7 @@ def test_any_corpus_gets_a_tokenizer_within_the_limit(tmp_path, capfd, text, voc
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_stdlib_has_32000_pieces_and_the_language_reference_as_prose():
     corpus = corpus_of("stdlib", tokenizer=None, vocab_size=32000)
     assert corpus.tokenizer.vocab_size == 32000

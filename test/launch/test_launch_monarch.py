@@ -91,6 +91,7 @@ def test_a_remote_rank_ends_once_its_launcher_is_gone(monarch, tmp_path):
         assert not worker.survivors(240) and process.is_running()
 
 
+@pytest.mark.slow
 def test_a_module_gets_the_arguments_and_variables_that_torchrun_gives(monarch, tmp_path):
     (tmp_path / "show.py").write_text(
         "import json, os, sys\njson.dump([sys.argv[1:], dict(os.environ)], open(os.environ['RANK'] + '.json', 'w'))"
@@ -109,6 +110,7 @@ def test_a_module_gets_the_arguments_and_variables_that_torchrun_gives(monarch, 
     assert {name: ours.get(name) for name in theirs.keys() - apart} == {n: theirs[n] for n in theirs.keys() - apart}
 
 
+@pytest.mark.slow
 def test_a_failing_rank_stops_the_others_gives_its_status_and_is_shown_though_filtered(monarch, tmp_path):
     script = """
     if ((RANK == 0)); then trap '' TERM; sleep 600 & echo "shown $!"; wait; fi
@@ -122,6 +124,7 @@ def test_a_failing_rank_stops_the_others_gives_its_status_and_is_shown_though_fi
     assert "[rank1]: the cause\nerror: rank 1 exited with status 7." in job.output and "hidden" not in job.output
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_restarted_as_often_as_allowed(monarch, tmp_path):
     script = "((RANK == 0)) || { echo try $TORCHELASTIC_RESTART_COUNT; kill -KILL $$; }"
     status, output = run(shell(script, "--max_restarts", "1"), tmp_path)
@@ -129,6 +132,7 @@ def test_a_failed_job_is_restarted_as_often_as_allowed(monarch, tmp_path):
     assert "ran out of memory" in output and "try 1" in output and "try 2" not in output
 
 
+@pytest.mark.slow
 def test_each_signal_reaches_each_rank_as_itself(monarch, tmp_path):
     script = (
         "for s in INT USR1; do trap \"echo got $s\" $s; done; trap 'exit 0' TERM; echo up; while :; do sleep 1; done"
@@ -142,6 +146,7 @@ def test_each_signal_reaches_each_rank_as_itself(monarch, tmp_path):
         assert job.wait() == 0, job.output
 
 
+@pytest.mark.slow
 def test_a_rank_has_time_to_save_when_every_process_is_signalled_and_nobody_reads(monarch, tmp_path):
     """A scheduler signals them all, and the `tee` that the launcher writes to ends at once."""
     script = (

@@ -64,6 +64,7 @@ def launched(task, folder, bucket, gpus, **envs):
         yield jobs
 
 
+@pytest.mark.slow
 def test_skypilot_reads_both_files_and_they_differ_only_in_their_run(tasks):
     static, c10d = ({key: value for key, value in task.items() if key != "run"} for task in tasks.values())
     assert static == c10d

@@ -26,6 +26,7 @@ def checkout_with_spaces(folder, extra_line=""):
     return root / "run_llama_train.sh"
 
 
+@pytest.mark.slow
 def test_the_script_honours_its_variables_and_flags_from_anywhere_with_spaces(tmp_path):
     script = checkout_with_spaces(tmp_path, "import os; assert os.environ['USE_LIBUV'] == '1'")
     config = as_file(small(tmp_path / "a run"))
@@ -37,12 +38,14 @@ def test_the_script_honours_its_variables_and_flags_from_anywhere_with_spaces(tm
     assert len(rows(tmp_path / "a run")) == 2
 
 
+@pytest.mark.slow
 def test_a_crash_on_a_rank_that_is_not_logged_shows_its_cause(tmp_path):
     script = checkout_with_spaces(tmp_path, "import os; assert os.environ['RANK'] == '0', 'the cause'")
     status, output = run([script, as_file(small(tmp_path / "run"))], tmp_path)
     assert status == 1 and "rank 1 crashed" in output and "AssertionError: the cause" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "variables", "expected"),
     [
@@ -64,6 +67,7 @@ def test_a_mistake_is_one_message_and_not_one_a_rank(tmp_path, flags, variables,
     assert status == 2 and line.startswith("error: ") and expected in line
 
 
+@pytest.mark.slow
 def test_train_py_alone_is_the_whole_job_and_the_command_launches_ranks(tmp_path):
     config = as_file(small(tmp_path / "alone", training__steps=3))
     assert run([sys.executable, ROOT / "train.py", config], tmp_path)[0] == 0
@@ -82,6 +86,7 @@ def test_prepare_builds_the_cache_that_training_uses_and_shows_documents(tmp_pat
     assert built and sorted((tmp_path / "cache").rglob("*")) == built
 
 
+@pytest.mark.slow
 def test_signals_to_the_script_or_a_rank_and_kill_9_leave_no_process_and_lose_no_step(tmp_path):
     config = endless(tmp_path / "run", checkpoint__interval=2)
     blows = [(signal.SIGTERM, None), (signal.SIGKILL, None), (signal.SIGINT, None), (signal.SIGUSR1, None)]
@@ -100,6 +105,7 @@ def test_signals_to_the_script_or_a_rank_and_kill_9_leave_no_process_and_lose_no
     assert_curve_of_one_process(config.dump_folder, tmp_path / "alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "expected"),
     [(signal.SIGKILL, "rank 1 was killed by SIGKILL"), (signal.SIGSTOP, "froze for job.timeout_seconds")],

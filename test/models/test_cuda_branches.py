@@ -83,6 +83,7 @@ def four(tmp_path_factory):
     pool.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dp", "tp", "mode", "compiler", "context"),
     [
@@ -91,7 +92,7 @@ def four(tmp_path_factory):
         (1, 4, "full", None, 1),
         (2, 2, "selective", "aot_eager", 1),
         (1, 4, "none", "aot_eager", 1),
-        pytest.param(2, 2, "full", "aot_eager", 2, marks=pytest.mark.slow),
+        (2, 2, "full", "aot_eager", 2),
     ],
 )
 def test_fused_norms_and_variable_length_attention_change_nothing(four, dp, tp, mode, compiler, context):
@@ -122,6 +123,7 @@ def test_the_variable_length_kernel_is_named(four):
     assert names == [["variable-length FlashAttention"]] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_fused_norms_add_no_collective(four, ranks, precision):
     fused, plain = (pool(watched_step, Case(precision=precision, seq_len=13))[0] for pool in (four, ranks(4)))
@@ -179,6 +181,7 @@ def parameters_not_updated(case, dp, tp):
     return len(optimizer.parameters) - watch.updated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dp", "tp"), [(4, 1), (2, 2), (1, 4)])
 @pytest.mark.parametrize("case", [CASES["odd"], replace(CASES["tied"], precision="bfloat16")])
 def test_weights_gradients_and_moments_have_one_layout_as_cudas_fused_adam_demands(four, case, dp, tp):

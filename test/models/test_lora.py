@@ -73,19 +73,17 @@ def test_the_steps_are_those_of_peft_from_the_same_start(base, run, tmp_path, mo
     assert logit_gap(run, model) < 1e-3 < 1 < logit_gap(run, their_model(base))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
         {"parallelism__tensor_parallel_degree": 2, "training__activation_checkpoint": "selective"},
-        pytest.param({"parallelism__tensor_parallel_degree": 4}, marks=pytest.mark.slow),  # above the KV heads
-        pytest.param(
-            {
-                "parallelism__data_parallel_replicate_degree": 2,
-                "parallelism__context_parallel_degree": 2,
-                "training__activation_checkpoint": "full",
-            },
-            marks=pytest.mark.slow,
-        ),
+        {"parallelism__tensor_parallel_degree": 4},  # above the KV heads
+        {
+            "parallelism__data_parallel_replicate_degree": 2,
+            "parallelism__context_parallel_degree": 2,
+            "training__activation_checkpoint": "full",
+        },
     ],
     ids=["2x2", "tp 4", "replicas and context"],
 )
@@ -252,6 +250,7 @@ def test_a_lora_run_can_be_the_base_of_another_on_a_mesh(ranks, run, tmp_path):
     assert logit_gap(tmp_path / "of-run", with_peft(tmp_path / "merged", tmp_path / "adapter")) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "targets"), [("phi3", None), ("phi3", ["wv", "wq", "w3"]), ("qwen2", None), *OTHERS]
 )

@@ -84,6 +84,7 @@ def test_from_equal_gradients_the_update_is_bit_equal_on_every_mesh_and_its_work
         assert [len(sizes) for _, sizes in results] == [4 * 4, 4 * 4, 4 * 3, 4 * 3]  # 14 matrices, in four steps
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_across_meshes_and_refuses_to_become_adams(ranks, tmp_path):
     keys = {"optimizer__name": "Muon", "training__max_norm": 0.5}
     train(small(tmp_path / "whole", **keys))

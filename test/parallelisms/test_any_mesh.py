@@ -11,7 +11,7 @@ from torchtrain.models import Llama
 from torchtrain.parallelisms import parallelize_llama
 from torchtrain.training.step import train_step
 
-MESHES = [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4)]
+MESHES = [(1, 1), (2, 1), (2, 2), *(pytest.param(*mesh, marks=pytest.mark.slow) for mesh in [(1, 2), (3, 1), (1, 4)])]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -20,6 +20,7 @@ def test_losses_norms_and_gradients_equal_a_plain_models(ranks, device, dp, tp, 
     check(ranks, CASES[case], dp, tp, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["accumulated", "tied", "full"])
 @pytest.mark.parametrize(("dp", "tp", "replicas"), [(4, 1, 2), (2, 2, 2), (3, 1, 3), (4, 2, 2)])
 def test_hybrid_sharding_changes_nothing(ranks, device, dp, tp, replicas, case):
@@ -28,6 +29,7 @@ def test_hybrid_sharding_changes_nothing(ranks, device, dp, tp, replicas, case):
         assert run["own_norm_weights"] == runs[rank % (dp * tp // replicas)]["own_norm_weights"], "replicas drifted"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dp", "tp", "mode"), [(2, 1, "selective"), (1, 2, "full"), (2, 2, "selective"), (3, 1, "none"), (1, 4, "none")]
 )
@@ -38,6 +40,7 @@ def test_compiled_blocks_share_one_unbroken_graph_and_change_nothing(ranks, devi
         assert run["loss_graphs"] in (1, 2)  # for chunks of any length, and perhaps for one of a single token
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["none", "selective"])
 def test_compile_with_document_masks(ranks, device, mode):
     check(ranks, Case(documents=True, activation_checkpoint=mode, compile="aot_eager"), 2, 2, device)
@@ -50,6 +53,7 @@ def test_inductor_changes_nothing(ranks, device, mode):
     assert all(run["compiled_graphs"] == 1 for run in check(ranks, case, 2, 2, device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 3e-2), ("float16", 4e-3)])
 @pytest.mark.parametrize(("dp", "tp", "documents"), [(1, 1, False), (1, 1, True), (1, 2, False), (2, 2, False)])
 def test_half_precision_follows_float32(ranks, device, dp, tp, documents, precision, bound):
@@ -125,6 +129,7 @@ def bytes_at_steps_5_and_50(mode):
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["selective", "full"])
 def test_recomputation_under_tp_leaks_nothing(ranks, mode):
     for early, late in ranks(2)(bytes_at_steps_5_and_50, mode):

@@ -88,6 +88,7 @@ def activations(mode, degree):
     return bytes_kept_a_position(model, 32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["none", "selective", "full"])
 def test_a_ranks_activations_fall_with_the_degree(ranks, mode):
     # The ranks are alike, but for a buffer that a thread of gloo may not have let go yet.

@@ -24,6 +24,7 @@ def finish(pool, config, **options):
         assert getattr(result, "finished", False), result
 
 
+@pytest.mark.slow
 def test_a_run_validates_resumes_at_another_degree_and_is_evaluated(ranks, tmp_path):
     keys = RUN | {"training__z_loss": 0.01, "data__mask_documents": True, "model__sliding_window": 5}
     expected = train(small(tmp_path / "one", **keys)).metrics

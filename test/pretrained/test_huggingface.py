@@ -167,6 +167,7 @@ def test_a_missing_shard_is_named(tmp_path):
         open_source(str(tmp_path / "llama"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_ten_steps_on_2x2_are_those_of_llama_for_causal_lm_and_export_as_its_model(ranks, tmp_path, tied):
     reference = save_random_llama(tmp_path / "llama", tied=tied, shard_size="20KB")

@@ -56,8 +56,9 @@ def train_until_killed(config, moment, count, delay):
     return train(config)
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
-def test_kill_9_at_any_moment_loses_nothing(own_pool, tmp_path, kills):
+@pytest.mark.slow
+def test_kill_9_at_any_moment_loses_nothing(own_pool, tmp_path):
+    kills = 20
     steps = 8 * kills
     keys = {"training__steps": steps, "checkpoint__interval": 2, "checkpoint__keep_latest_k": 2}
     whole, config = small(tmp_path / "whole", **keys), small(tmp_path / "run", **keys)
@@ -102,6 +103,7 @@ def truncate(path):
     os.truncate(path, path.stat().st_size - 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [flip, truncate, os.remove])
 @pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "torchtrain.json", "tokenizer/tokenizer.model"])
 def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_resumes(ranks, finished, copy, name, harm):
@@ -145,6 +147,7 @@ def train_on_a_disk_that_fills(config, rank, room):
         resource.setrlimit(resource.RLIMIT_FSIZE, limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "room", "background", "expected"),
     [
@@ -203,6 +206,7 @@ def train_on_own_disk(config, folder):
         os.chdir(before)
 
 
+@pytest.mark.slow
 def test_nodes_that_share_no_folder_are_told_at_the_start(ranks, tmp_path):
     config = small(tmp_path / "run", job__dump_folder="relative")
     for error, log in ranks(2)(train_on_own_disk, config, tmp_path):
@@ -258,6 +262,7 @@ def freeze_rank_1(step, model):
         model.register_forward_pre_hook(lambda *_: time.sleep(1000), prepend=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_frozen_rank_times_out_on_each_axis(own_pool, tmp_path, tp):
     config = small(tmp_path / "run", parallelism__tensor_parallel_degree=tp)
@@ -271,6 +276,7 @@ def freeze_rank_1_in_backward(step, model):
         model.layers[0].register_full_backward_pre_hook(lambda *_: time.sleep(1000))
 
 
+@pytest.mark.slow
 def test_a_frozen_replica_times_out(own_pool, tmp_path):
     config = small(tmp_path / "run", parallelism__data_parallel_replicate_degree=2, job__timeout_seconds=6.0)
     with pytest.raises(AssertionError, match=r"rank 0 failed(?s:.*)backward(?s:.*)Timed out waiting 6000ms"):

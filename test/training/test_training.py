@@ -74,6 +74,7 @@ def test_tensorboards_own_reader_finds_the_tags_and_values(baseline):
         assert found == pytest.approx({row["step"]: row[key] for row in rows(baseline.dump_folder)}, rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dp", "tp", "micro"), [(2, 2, None), (3, 1, 2), (1, 4, 3), (4, 1, 1)])
 def test_the_resolved_config_gives_the_same_curve_on_any_mesh(ranks, device, baseline, tmp_path, dp, tp, micro):
     mesh = {"parallelism__tensor_parallel_degree": tp, "training__micro_batch_size": micro, "job__device": device}
@@ -124,6 +125,7 @@ def test_each_key_that_should_change_the_curve_does(baseline, tmp_path, key, val
     assert curve(config.dump_folder, ["loss"]) != curve(baseline.dump_folder, ["loss"])
 
 
+@pytest.mark.slow
 def test_mask_documents_reaches_the_model_on_any_mesh(ranks, tmp_path):
     data = tmp_path / "short.jsonl"
     data.write_text("".join(json.dumps({"text": f"rank {i} of {i * i}"}) + "\n" for i in range(99)))
@@ -150,6 +152,7 @@ def operators_of_a_run(config):
     return counts["c10d::_allgather_base_"], counts["aten::rms_norm"], len(blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "gathers", "norms", "compiled"),
     [
@@ -181,6 +184,7 @@ for i in range(3):
 """
 
 
+@pytest.mark.slow
 def test_one_program_trains_several_times_under_torchrun(baseline, tmp_path):
     (tmp_path / "sweep.py").write_text(SWEEP)
     status, output = run([*TORCHRUN, "--nproc-per-node=3", "sweep.py", baseline.dump_folder / "config.toml"], tmp_path)
@@ -225,6 +229,7 @@ def test_norm_weights_move_in_bfloat16(tmp_path):
     assert weight.dtype == torch.float32 and weight.min().item() == pytest.approx(0.999, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_all_ranks_write_traces_of_the_steps_that_are_due(ranks, tmp_path):
     keys = {"profiling__enable": True, "profiling__interval": 2, "profiling__folder": "a/b"}
     ranks(4)(train, small(tmp_path / "run", training__steps=5, parallelism__tensor_parallel_degree=2, **keys))
@@ -234,6 +239,7 @@ def test_all_ranks_write_traces_of_the_steps_that_are_due(ranks, tmp_path):
         assert any(event["name"] == "aten::_fused_adamw_" for event in trace["traceEvents"])
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_each_row_offline(tmp_path):
     config = small(tmp_path / "run", training__steps=2, metrics__enable_wandb=True)
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
@@ -280,6 +286,7 @@ def test_ranks_with_different_data_are_refused(ranks, tmp_path):
         assert "rank 1 and rank 0 differ in their" in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dp", "tp"), [(1, 1), (4, 1), (2, 2)])
 def test_validation_counts_each_target_once_and_leaves_the_curve_alone(ranks, baseline, tmp_path, dp, tp):
     held_out = write_text(tmp_path / "held_out.txt", n_words=10, seed=5)
