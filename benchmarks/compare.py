@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=10 if on_gpu else 2, help="timed steps in each run")
     parser.add_argument("--precision", choices=["bfloat16", "float32"], help="default: bfloat16 where it is fast")
+    parser.add_argument("--compiled-only", action="store_true", help="leave out the eager modes")
     parser.add_argument("--peers", type=Path, default=HERE / ".venv", help="folder of the peers' environment")
     parser.add_argument("--offline", action="store_true", default=on_gpu, help="install nothing, as always on a GPU")
     parser.add_argument("--minutes", type=float, default=7.5 if on_gpu else math.inf, help="stop runs after this long")
@@ -141,7 +142,8 @@ def main() -> None:
             workload = WORKLOADS[name]
             trainers = ["torchtrain", *(peer for peer in present if peer != "transformers" or workload.tp == 1)]
             # The compiled modes are the ones to compare, so they come first in case time runs out.
-            modes = [(trainer, compile) for compile in (True, False) for trainer in trainers]
+            compiles = [True] if options.compiled_only else [True, False]
+            modes = [(trainer, compile) for compile in compiles for trainer in trainers]
             jobs = [Job(*mode, workload, options.steps + 1, device, precision) for mode in modes]
             print(f"\n### {name}\n", flush=True)
             results = run_rounds(jobs, options.rounds, peers, flags, deadline, keep_all=name == "A")
