@@ -20,7 +20,7 @@ from torchtrain.commands.prepare import prepare
 from torchtrain.runtime.device import usable_cores
 
 CONFIG = HERE.parent / "train_configs/tiny.toml"
-RATES = {"AdamW": (3e-3, 5e-3, 8e-3), "Muon": (6e-3, 1e-2, 1.6e-2)}
+RATES = {"AdamW": (3e-3, 5e-3, 8e-3), "Muon": (4e-3, 6e-3, 1e-2)}
 SEEDS = (0, 1)
 
 
