@@ -8,6 +8,7 @@ import argparse
 import multiprocessing
 from pathlib import Path
 from statistics import mean, median
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,22 +22,32 @@ from torchtrain.runtime.device import usable_cores
 
 CONFIG = HERE.parent / "train_configs/tiny.toml"
 RATES = {"AdamW": (3e-3, 5e-3, 8e-3), "Muon": (4e-3, 6e-3, 1e-2)}
+MOMENTA = (0.95, 0.9)  # Muon's. The rates are tried at the first, and the others at the best rate
 SEEDS = (0, 1)
 
 
-def held_out_loss(folder: Path, name: str, rate: float, steps: int, seed: int) -> float:
+class Trial(NamedTuple):
+    name: str
+    rate: float
+    steps: int
+    momentum: float = MOMENTA[0]
+
+
+def held_out_loss(folder: Path, trial: Trial, seed: int) -> float:
     torch.set_num_threads(1)
-    keys = {"optimizer.name": name, "optimizer.lr": rate, "training.steps": steps, "training.seed": seed}
-    keys |= {"job.dump_folder": str(folder / f"{name}-{rate}-{steps}-{seed}"), "training.precision": "float32"}
-    keys |= {"validation.interval": steps, "metrics.log_freq": steps, "metrics.enable_tensorboard": False}
+    keys = {"optimizer.name": trial.name, "optimizer.lr": trial.rate, "optimizer.momentum": trial.momentum}
+    keys |= {"training.steps": trial.steps, "training.seed": seed, "training.precision": "float32"}
+    keys |= {"validation.interval": trial.steps, "metrics.log_freq": trial.steps, "metrics.enable_tensorboard": False}
+    keys["job.dump_folder"] = str(folder / "-".join(map(str, (*trial, seed))))
     return train(load_config(CONFIG, keys)).metrics["val_loss"]
 
 
-def mean_losses(folder: Path, trials: list[tuple[str, float, int]]) -> dict[tuple[str, float, int], float]:
+def mean_losses(folder: Path, trials: list[Trial]) -> dict[Trial, float]:
     with multiprocessing.get_context("spawn").Pool(usable_cores()) as pool:
-        losses = pool.starmap(held_out_loss, [(folder, *trial, seed) for trial in trials for seed in SEEDS], 1)
+        losses = pool.starmap(held_out_loss, [(folder, trial, seed) for trial in trials for seed in SEEDS], 1)
     by_trial = dict(zip(trials, np.reshape(losses, (len(trials), -1)).tolist(), strict=True))
-    for (name, rate, steps), each in by_trial.items():
+    for (name, rate, steps, momentum), each in by_trial.items():
+        name += f", momentum {momentum}" * (name == "Muon")
         print(f"| {name} | {rate:g} | {steps} | {mean(each):.3f} | {', '.join(f'{x:.3f}' for x in each)} |", flush=True)
     return {trial: mean(each) for trial, each in by_trial.items()}
 
@@ -44,15 +55,16 @@ def mean_losses(folder: Path, trials: list[tuple[str, float, int]]) -> dict[tupl
 def steps_to_reach(folder: Path, steps: int) -> float:
     """Muon's steps to AdamW's best loss after `steps`, between two runs whose schedules end on either side of it."""
     stride, first = max(1, steps // 10), round(0.7 * steps)
-    target = min(mean_losses(folder, [("AdamW", rate, steps) for rate in RATES["AdamW"]]).values())
-    tried = mean_losses(folder, [("Muon", rate, first) for rate in RATES["Muon"]])
-    _, rate, _ = best = min(tried, key=tried.get)
+    target = min(mean_losses(folder, [Trial("AdamW", rate, steps) for rate in RATES["AdamW"]]).values())
+    tried = mean_losses(folder, [Trial("Muon", rate, first) for rate in RATES["Muon"]])
+    tried |= mean_losses(folder, [min(tried, key=tried.get)._replace(momentum=x) for x in MOMENTA[1:]])
+    best = min(tried, key=tried.get)
     curve = {first: tried[best]}
     while not min(curve.values()) <= target <= max(curve.values()):
         length = min(curve) - stride if max(curve.values()) < target else max(curve) + stride
         if not 0 < length <= 2 * steps:
             raise SystemExit(f"Muon's losses, {curve}, do not cross {target:.3f}")
-        (curve[length],) = mean_losses(folder, [("Muon", rate, length)]).values()
+        (curve[length],) = mean_losses(folder, [best._replace(steps=length)]).values()
     losses, lengths = zip(*sorted((loss, length) for length, loss in curve.items()), strict=True)
     return float(np.interp(target, losses, lengths))
 
