@@ -103,9 +103,8 @@ def kernel_names(shape: LlamaConfig, device: torch.device, dtype: torch.dtype, *
         for n_heads in (shape.n_heads, shape.kv_heads)
     )
     with torch.enable_grad():
-        nodes = [
-            attend(q, kv, kv, window).grad_fn for window in {shape.window(i) and 64 for i in range(shape.n_layers)}
-        ]
+        results = [attend(q, kv, kv, window) for window in {shape.window(i) and 64 for i in range(shape.n_layers)}]
+    nodes = [result.grad_fn for result in results]  # on torch 2.11 a node loses its name once its result is freed
     names = set()
     while nodes:
         if node := nodes.pop():
