@@ -33,6 +33,7 @@ MESHES = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (3, 1, 1), (2, 1, 2), (2, 2, 1), (4, 
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 KEYS = {
     "job.device": "cpu",
+    "job.timeout_seconds": 60,  # a rank whose peer is killed before they have connected waits this long
     "model.dim": 32,
     "model.n_heads": 4,
     "model.hidden_dim": 50,
