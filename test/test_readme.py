@@ -38,6 +38,7 @@ def test_each_block_of_commands_has_a_test_here():
     assert README.count("```bash") == 4
 
 
+@pytest.mark.slow
 def test_the_test_command_works_from_anywhere(shell):
     assert "1 passed" in shell(*commands("torchtrain")[1], "test/test_readme.py", "-k", "each_block")
 

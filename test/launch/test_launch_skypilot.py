@@ -74,6 +74,7 @@ def test_skypilot_reads_both_files_and_they_differ_only_in_their_run(tasks):
     assert (ROOT / static["envs"]["CONFIG_FILE"]).is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nvidia_smi", "backend"),
     [
@@ -136,6 +137,7 @@ def test_c10d_rendezvous_starts_a_rank_for_each_gpu(tasks, tmp_path):
     assert_curve_of_one_process(bucket / "mine/outputs", tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_copies_its_last_rows_and_does_not_pass_for_finished(tasks, tmp_path):
     (torchrun := tmp_path / "torchtrain-env/bin/torchrun").parent.mkdir(parents=True)
     torchrun.write_text("#!/bin/sh\ntrap 'sleep 1; echo >outputs/mine/last; exit 1' TERM; echo up; sleep 600 & wait")
@@ -150,6 +152,7 @@ def test_a_cancelled_job_copies_its_last_rows_and_does_not_pass_for_finished(tas
         assert job.wait() == 1 and (tmp_path / "bucket/mine/outputs/last").exists(), job.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("check", "program"), [("0", ["train.py"]), ("1", ["-m", "torchtrain", "check"])])
 def test_the_ranks_get_a_dollar_sign_as_it_was_typed(tasks, tmp_path, check, program):
     (torchrun := tmp_path / "torchtrain-env/bin/torchrun").parent.mkdir(parents=True)

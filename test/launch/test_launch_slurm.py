@@ -174,6 +174,7 @@ def test_a_job_with_a_replica_on_each_node_loses_one_and_goes_on(tmp_path):
     assert_curve_of_one_process(config.dump_folder, tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_mistake_in_the_config_is_told_once(cluster, tmp_path):
     job = cluster.submit(tmp_path / "log", "--training.stepz", "3")
     assert (job.final_state(), job.field("ExitCode")) == ("FAILED", "2:0")

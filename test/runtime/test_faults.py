@@ -183,6 +183,7 @@ def test_a_job_may_need_more_sockets_than_the_shells_limit(own_pool, tmp_path):
     assert own_pool(train_with_no_files_to_spare, small(tmp_path / "run", training__steps=1))[0].finished
 
 
+@pytest.mark.slow
 def test_a_second_job_in_a_live_jobs_folder_is_refused(ranks, tmp_path):
     config, errors = small(tmp_path / "run"), []
 
@@ -228,6 +229,7 @@ def train_with_bad_gradients(config, steps):
         return logged(train_or_error, config)
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_skips_that_update_on_all(ranks, tmp_path):
     keys = {"checkpoint__interval": 2, "parallelism__tensor_parallel_degree": 2, "training__steps": 4}
     (result, log), *_ = ranks(4)(train_with_bad_gradients, small(tmp_path / "run", **keys), {3, 4})

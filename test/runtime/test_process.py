@@ -55,8 +55,7 @@ def test_another_ranks_error_shows_where_it_began(ranks):
     assert "began on rank 1" in shown and "in fail_deep_down" in shown and "the hidden cause" in shown
 
 
-@needs_glibc
-def test_large_blocks_go_back_to_the_system_again_after_a_run():
+def kept_during_and_after_a_run():
     libc = ctypes.CDLL(None)
     libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
 
@@ -67,8 +66,14 @@ def test_large_blocks_go_back_to_the_system_again_after_a_run():
         return any(start <= address + (1 << 29) < stop for start, stop in spans)
 
     with keep_freed_memory("cpu"):
-        assert is_kept()
-    assert not is_kept()
+        during = is_kept()
+    return during, is_kept()
+
+
+@needs_glibc
+def test_large_blocks_go_back_to_the_system_again_after_a_run(ranks):
+    """In a new process, since where malloc puts a block depends on what earlier tests did in this one."""
+    assert ranks(1)(kept_during_and_after_a_run) == [(True, False)]
 
 
 @needs_glibc

@@ -9,6 +9,7 @@ from support.runs import contents, curve, logged, rows, small, train_or_error, w
 from torchtrain import train
 
 
+@pytest.mark.slow
 def test_a_branch_on_another_mesh_equals_the_run_that_had_its_change_from_the_start(ranks, tmp_path):
     other = str(write_text(tmp_path / "better.txt", seed=4))
     plateau = {"lr_scheduler__decay_steps": 0, "checkpoint__interval": 4, "training__steps": 20}

@@ -23,6 +23,7 @@ def with_a_spike(config, vocab_size, mesh):
     return model
 
 
+@pytest.mark.slow
 def test_a_spike_is_skipped_on_all_ranks_and_after_a_resume_alike(ranks, tmp_path):
     keys = {"training__spike_factor": 5.0, "checkpoint__keep_latest_k": 0}
     whole = small(tmp_path / "whole", checkpoint__interval=1, **keys)
