@@ -17,7 +17,8 @@ import torch
 from benchmarks.compare import cpu_name, data_flags, report, run_rounds
 from benchmarks.measure import matrix_peak
 from benchmarks.workloads import Job, Workload
-from torchtrain.config.model import LlamaConfig, ModelSection
+from torchtrain.config.model import ModelSection
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.models import new_model
 from torchtrain.runtime.device import compute_dtype, device_type
 

@@ -6,8 +6,8 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchtrain.config.model import FLAVORS, LlamaConfig
-from torchtrain.config.shape import DELTA_FIELDS
+from torchtrain.config.flavors import FLAVORS
+from torchtrain.config.shape import DELTA_FIELDS, LlamaConfig
 from torchtrain.pretrained.config_json import config_json
 from torchtrain.runtime import malloc
 

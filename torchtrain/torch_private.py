@@ -58,6 +58,11 @@ def all_to_all(x: Tensor, n_sent: list[int], n_received: list[int], group_name: 
     return collectives.wait_tensor(collectives.all_to_all_single(x.contiguous(), n_received, n_sent, group_name))
 
 
+def multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
+    """In place, and on a GPU in a few launches for all of them."""
+    torch._foreach_mul_(tensors, factor)
+
+
 def is_traced() -> bool:
     """Whether the compiler, fake tensors or a count of operators stand between this code and the kernels."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0

@@ -16,8 +16,9 @@ from support.runs import curve, rows, train_or_error
 from torchtrain import train
 from torchtrain.cli import main
 from torchtrain.commands.export import export
-from torchtrain.commands.generate import Sampling, generate
+from torchtrain.commands.generate import generate
 from torchtrain.evaluation.dataset import evaluate
+from torchtrain.models.sampling import Sampling
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from torchtrain import UserError, load_config, train
 from torchtrain.checkpoint.changes import saved_values
 from torchtrain.checkpoint.manifest import read_manifest
 from torchtrain.commands.show_data import show_data
-from torchtrain.config.model import FLAVORS
+from torchtrain.config.flavors import FLAVORS
 
 KEYS = {
     "model__n_layers": 1,

@@ -14,7 +14,8 @@ from support.runs import rows, run, small, train_or_error
 
 from torchtrain import train
 from torchtrain.cli import main
-from torchtrain.commands.generate import Sampling, load_model, sample, stream_text
+from torchtrain.commands.generate import load_model, stream_text
+from torchtrain.models.sampling import Sampling, sample
 from torchtrain.pretrained.model_source import open_source
 
 GREEDY = ["--temperature=0", "--device=cpu", "--precision=float32"]

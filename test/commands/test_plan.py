@@ -19,8 +19,8 @@ from torchtrain.commands.plan.candidate import Candidate
 from torchtrain.commands.plan.cluster import Cluster
 from torchtrain.commands.plan.speed import muon_cost, step_seconds
 from torchtrain.commands.plan.usage import scaled
+from torchtrain.config.flavors import FLAVORS
 from torchtrain.config.keys import KEYS
-from torchtrain.config.model import FLAVORS
 from torchtrain.launch.local import _status
 from torchtrain.optim import muon
 from torchtrain.pretrained.config_json import config_json

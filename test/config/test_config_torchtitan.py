@@ -12,7 +12,7 @@ from torchtrain.cli import main
 from torchtrain.config import dump_config
 from torchtrain.config.foreign import RENAMED, SPELLINGS
 from torchtrain.config.keys import KEYS
-from torchtrain.config.model import RopeScaling
+from torchtrain.config.shape import RopeScaling
 from torchtrain.models import new_model
 from torchtrain.optim.schedule import learning_rate
 

@@ -6,7 +6,6 @@ transformers is imported inside functions, so that the ranks which import this f
 import copy
 import json
 import shutil
-from dataclasses import replace
 from itertools import cycle, islice
 
 import pytest
@@ -30,13 +29,14 @@ from support.texts import TEXTS
 
 from torchtrain import UserError, load_config, train
 from torchtrain.commands.export import export
-from torchtrain.commands.generate import Sampling, load_model, sample
+from torchtrain.commands.generate import load_model
 from torchtrain.config.families import FAMILIES
 from torchtrain.config.reading import TokenizerSection
 from torchtrain.datasets import prepare_corpus, train_batches
 from torchtrain.evaluation.dataset import evaluate
 from torchtrain.models import new_model
 from torchtrain.models.lora import named_by
+from torchtrain.models.sampling import Sampling, sample
 from torchtrain.parallelisms import parallelize_llama
 from torchtrain.pretrained.config_json import read_config
 from torchtrain.pretrained.model_source import open_source
@@ -276,13 +276,6 @@ def test_scaling_that_is_added_to_gemmas_config_of_transformers_5_is_not_lost(sa
     assert read_config(tmp_path) == read_config(saved("gemma3"))
 
 
-def test_olmo_3s_flavour_has_the_published_yarn_except_in_an_earlier_runs_config(tmp_path):
-    published = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192}
-    assert shape_of(flavor="olmo3-7B") == shape_of(flavor="olmo3-7B", rope_scaling=published)
-    (tmp_path / "config.toml").write_text('[job]\nconfig_version = 2\n[model]\nflavor = "olmo3-7B"\n')
-    assert load_config(tmp_path / "config.toml").model.shape().rope_scaling is None
-
-
 def test_phi_may_name_the_code_that_transformers_took_in(saved, tmp_path):
     shutil.copy(saved("phi3") / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
@@ -397,45 +390,6 @@ def test_bfloat16_with_a_shared_kv_head_stays_near_float32(ranks, tmp_path):
     assert all(result.finished for result in ranks(2)(train_or_error, config))
     for exact, half in zip(rows(tmp_path / "exact"), rows(tmp_path / "half"), strict=True):
         assert (half["loss"], half["grad_norm"]) == pytest.approx((exact["loss"], exact["grad_norm"]), rel=0.03)
-
-
-def shape_of(**keys):
-    return load_config(overrides={f"model.{key}": value for key, value in keys.items()}).model.shape()
-
-
-def test_a_name_sets_the_switches_a_flavour_the_sizes_and_a_key_beats_both():
-    shape = shape_of(name="gemma3", flavor="llama3-8B", sliding_window=0, qk_norm=False)
-    assert (shape.dim, shape.norm_placement, shape.rope_scaling) == (4096, "both", None)
-    assert (shape.window(0), shape.qk_norm) == (None, False)
-    assert shape_of(name="mistral", flavor="7B") == shape_of(flavor="mistral-7B") != shape_of(flavor="7B")
-    assert shape_of(qk_norm=True) == shape_of(qk_norm="head")
-
-
-@pytest.mark.parametrize(
-    ("keys", "named"),
-    [
-        ({"name": "olmo2", "flavor": "qwen3-4B"}, 'flavor = "qwen3-4B" is not of model.name = "olmo2"'),
-        ({"window_pattern": "SF"}, "window_pattern has no effect without a window"),
-        ({"window_pattern": "SL", "sliding_window": 8}, "window_pattern.*SF"),
-        ({"head_dim": 9}, "leaves RoPE 9 features"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "needs factor and original_max_position_embeddings"),
-        ({"rope_scaling": {"factor": 4.0, "beta_fast": 8.0}}, 'type "llama3" has no beta_fast'),
-    ],
-)
-def test_keys_that_do_not_fit_together_are_refused(keys, named):
-    with pytest.raises(UserError, match=named):
-        shape_of(**keys)
-
-
-def test_tp_may_divide_the_kv_heads_or_be_a_multiple_of_them():
-    assert shape_of(dim=96, n_heads=12, n_kv_heads=2).tensor_parallel_degrees() == [1, 2, 4, 6, 12]
-
-
-def test_a_window_lowers_attentions_flops():
-    full = new_model(shape_of(n_layers=3))
-    windowed = new_model(replace(full.config, sliding_window=100, window_pattern="SF"))
-    assert full.flops_per_token(1000) - windowed.flops_per_token(1000) == 12 * 2 * 256 * (900**2 / 2) / 1000
-    assert full.flops_per_token(50) == windowed.flops_per_token(50)
 
 
 def test_imported_weights_keep_their_family_but_may_take_another_window(saved, tmp_path):

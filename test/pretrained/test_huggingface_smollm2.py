@@ -9,7 +9,8 @@ from support.runs import ROOT, rows, train_or_error
 
 from torchtrain import load_config
 from torchtrain.commands.export import export
-from torchtrain.commands.generate import Sampling, generate
+from torchtrain.commands.generate import generate
+from torchtrain.models.sampling import Sampling
 
 pytestmark = pytest.mark.slow
 

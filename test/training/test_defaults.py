@@ -18,7 +18,7 @@ from torchtrain.commands.plan.candidate import Candidate
 from torchtrain.commands.plan.simulate import simulate
 from torchtrain.config import defaults, dump_config
 from torchtrain.config.defaults import Published, SourceSize
-from torchtrain.config.model import FLAVORS
+from torchtrain.config.flavors import FLAVORS
 from torchtrain.startup.memory import MemoryEstimate
 
 

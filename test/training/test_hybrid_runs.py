@@ -9,9 +9,10 @@ from support.runs import curve, small, train_or_error
 
 from torchtrain import train
 from torchtrain.cli import main
-from torchtrain.commands.generate import Sampling, load_model, sample
+from torchtrain.commands.generate import load_model
 from torchtrain.config.schema import OptimizerSection
 from torchtrain.models import new_model
+from torchtrain.models.sampling import Sampling, sample
 from torchtrain.optim.groups import assign
 from torchtrain.pretrained.model_source import open_source
 

@@ -17,7 +17,7 @@ from examples import gpt2
 from torchtrain import UserError, train
 from torchtrain.commands.export import export
 from torchtrain.models import Llama
-from torchtrain.models.llama import FeedForward
+from torchtrain.models.feed_forward import FeedForward
 from torchtrain.parallelisms import apply_activation_checkpointing, apply_fsdp, parallelize_llama
 from torchtrain.pretrained.model_source import open_source
 

@@ -33,10 +33,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from torchtrain import UserError, load_config, train
 from torchtrain.datasets import prepare_corpus, validation_batches
-from torchtrain.metrics.hardware import peak_flops
 from torchtrain.models import Llama
-from torchtrain.runtime import device as devices
-from torchtrain.runtime.environment import Ranks
 from torchtrain.training import reporter
 from torchtrain.training.results import read_back
 
@@ -329,101 +326,6 @@ def test_colour_only_on_a_terminal_outside_slurm(tmp_path, monkeypatch, terminal
         _, log = logged(train, small(tmp_path / "run", training__steps=1, job__description="my note"))
     assert ("\033[" in log) == coloured and "my note" in log
     assert logging.getLogger("torchtrain").level == logging.INFO
-
-
-@pytest.mark.parametrize(
-    ("name", "tflops"),
-    [
-        ("NVIDIA A100-SXM4-80GB", 312),
-        ("NVIDIA H100 80GB HBM3", 989),
-        ("NVIDIA H100 PCIe", 756),
-        ("NVIDIA H100 NVL", 835),
-        ("NVIDIA L4", 121),
-        ("NVIDIA L40S", 362),
-        ("AMD Instinct MI300X", 1307),
-        ("NVIDIA H200 NVL", 835),
-        ("NVIDIA GH200 480GB", 989),
-        ("NVIDIA GB200", 2500),
-        ("NVIDIA GeForce RTX 4090", 165),
-        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
-        ("NVIDIA L40", None),
-        ("NVIDIA RTX A1000", None),
-        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
-        ("cpu (2 threads)", None),
-    ],
-)
-def test_a_devices_peak_is_known_or_absent_and_never_guessed(name, tflops):
-    assert peak_flops(name, torch.bfloat16) == (tflops and tflops * 1e12)
-    assert peak_flops(name, torch.float32) is None
-
-
-def test_mfu_is_the_models_flops_over_the_peak(tmp_path):
-    with mock.patch("torchtrain.training.reporter.peak_flops", return_value=1e9):
-        _, log = logged(train, small(tmp_path / "run", training__steps=1))
-    (row,) = rows(tmp_path / "run")
-    weights = saved_state(tmp_path / "run/checkpoint/step-1")["model"]
-    n_multiplied = sum(x.numel() for name, x in weights.items() if "embeddings" not in name)
-    assert row["mfu"] == pytest.approx(row["wps"] * (6 * n_multiplied + 6 * 2 * 32 * 13) / 1e9)
-    assert f"mfu: {row['mfu']:.1%}" in log
-
-
-def test_mfu_counts_only_the_pairs_within_documents_and_the_head_on_targets(tmp_path):
-    data, seen = tmp_path / "data.jsonl", []
-    data.write_text("".join(json.dumps({"prompt": f"{n} a", "completion": "b"}) + "\n" for n in range(40)))
-
-    def watched(run, batch):
-        seen.append((batch, run.model))
-        return run.model(batch.tokens, batch.targets, document_starts=batch.document_starts)
-
-    with mock.patch("torchtrain.training.reporter.peak_flops", return_value=1e9):
-        train(
-            small(tmp_path / "run", data__dataset=str(data), training__seq_len=64, training__steps=1), objective=watched
-        )
-    (batch, model), (row,) = seen[0], rows(tmp_path / "run")
-    head, lengths = model.output.weight.numel(), torch.from_numpy(batch.document_starts).diff()
-    blocks = sum(p.numel() for p in model.parameters()) - 2 * head
-    flops = 6 * blocks * 7 * 64 + 6 * head * (batch.targets != -100).sum() + 6 * 2 * 32 * lengths.square().sum()
-    assert len(lengths) > 7 and row["mfu"] == pytest.approx(row["wps"] * flops.item() / (7 * 64) / 1e9)
-
-
-def test_too_few_gpus_is_an_error_and_not_a_fallback():
-    with mock.patch("torch.cuda.device_count", return_value=2):
-        assert (devices.device_type("auto", 2), devices.device_type("cpu", 4)) == ("cuda", "cpu")
-        with pytest.raises(UserError, match="4 ranks on this machine need a GPU each, but it has 2"):
-            devices.device_type("auto", 4)
-    with mock.patch("torch.cuda.device_count", return_value=0), pytest.raises(UserError, match="no GPU"):
-        devices.device_type("cuda", 1)
-
-
-def test_a_driver_that_is_too_old_gets_one_message(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "set_device", mock.Mock(side_effect=RuntimeError("The driver is too old.\nMore")))
-    with pytest.raises(UserError, match=r"cannot start GPU 0 \(The driver is too old\.\)\. Install a torch"):
-        devices.set_up_device("auto", Ranks())
-
-
-@pytest.mark.parametrize(
-    ("environment", "calls"),
-    [
-        ({"OMP_NUM_THREADS": "1"}, [mock.call(4)]),  # as torchrun leaves it
-        ({"OMP_NUM_THREADS": "3"}, []),
-        ({"OMP_NUM_THREADS": "1", "TORCHTRAIN_KEEP_THREADS": "1"}, []),
-    ],
-)
-def test_local_ranks_share_the_cores_unless_the_user_chose(environment, calls):
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(devices, "usable_cores", return_value=16),
-        mock.patch("torch.set_num_threads") as set_threads,
-    ):
-        devices.set_up_device("cpu", Ranks(rank=1, size=8, local_rank=1, local_size=4))
-    assert set_threads.call_args_list == calls
-
-
-@pytest.mark.parametrize(("feature", "dtype"), [("avx2", torch.float32), ("avx512_bf16", torch.bfloat16)])
-def test_auto_precision_follows_the_cpus_instructions(feature, dtype):
-    with mock.patch("torch.cpu.get_capabilities", return_value={feature: True, "amx_bf16": False}):
-        assert devices.compute_dtype("auto", "cpu") == dtype
 
 
 def test_the_log_gives_the_epochs_of_each_weighted_source(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from torchtrain.config.model import FLAVORS
+from torchtrain.config.flavors import FLAVORS
 
 if TYPE_CHECKING:
     from torchtrain.config.schema import JobConfig

@@ -11,10 +11,8 @@ from torchtrain.config.degrees import ceil_div
 from torchtrain.config.families import FAMILIES
 from torchtrain.config.flavors import FLAVORS, in_family
 from torchtrain.config.section import NonEmptyStr, Section
-from torchtrain.config.shape import DELTA_FIELDS, ROPE_SCALING_KEYS, LlamaConfig, RopeScaling
+from torchtrain.config.shape import DELTA_FIELDS, LlamaConfig, RopeScaling
 from torchtrain.errors import UserError
-
-__all__ = ["FLAVORS", "ROPE_SCALING_KEYS", "LlamaConfig", "ModelSection", "RopeScaling"]
 
 if TYPE_CHECKING:
     Flavor = str

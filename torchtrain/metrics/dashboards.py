@@ -7,7 +7,7 @@ from typing import Any
 
 from torchtrain.addresses import masked_text
 from torchtrain.errors import UserError, import_extra
-from torchtrain.metrics.meter import Row
+from torchtrain.metrics import Row
 
 _TAGS = {"loss": "loss_metrics/global_avg_loss", "max_loss": "loss_metrics/global_max_loss"}
 

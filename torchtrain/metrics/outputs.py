@@ -6,9 +6,10 @@ from datetime import timedelta
 
 from torchtrain.config import JobConfig
 from torchtrain.errors import UserError
+from torchtrain.metrics import Row
 from torchtrain.metrics.dashboards import TensorBoardOutput, WandbOutput
 from torchtrain.metrics.jsonl import JsonlOutput, times_gone_back
-from torchtrain.metrics.meter import VALIDATION_KEYS, Row
+from torchtrain.metrics.meter import VALIDATION_KEYS
 from torchtrain.runtime.logs import use_colour
 from torchtrain.runtime.peers import Peers
 

@@ -1,10 +1,12 @@
 """The decoder, as plain torch.nn. It says how to split it, but holds no mesh: `parallelisms` does the splitting."""
 
-from torchtrain.config.model import FLAVORS, LlamaConfig, RopeScaling
+from torchtrain.config.flavors import FLAVORS
+from torchtrain.config.shape import LlamaConfig, RopeScaling
+from torchtrain.constants import IGNORE_INDEX
 from torchtrain.models.attention import KVCache
 from torchtrain.models.language_model import LanguageModel
 from torchtrain.models.llama import Llama, new_model
-from torchtrain.models.loss import IGNORE_INDEX, Logits, linear_cross_entropy
+from torchtrain.models.loss import Logits, linear_cross_entropy
 
 __all__ = [
     "FLAVORS",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl, restore_flash_attention_impl
 
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.models.attention import Attend, DocumentAttention, causal_attention
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from torchtrain.config.shape import LlamaConfig
+from torchtrain.dtensors import local
 from torchtrain.models import delta_rule
 from torchtrain.models.attention import Attend, DocumentAttention, Recurrence, scan
 from torchtrain.models.delta_kernels import gated_delta_rule
@@ -59,12 +59,12 @@ class GatedDeltaNet(nn.Module):
         return 18.0 * self.key_dim * self.wv.out_features * float(lengths.sum())
 
     def forward(self, x: Tensor, *, rope: Tensor | None, attend: Attend) -> Tensor:
-        q, k, v, gate = map(_local, side_by_side(x, self.wq, self.wk, self.wv, self.wg))
-        a, b = map(_local, side_by_side(x, self.wa, self.wb))  # apart, as their few rows would misalign the others
+        q, k, v, gate = map(local, side_by_side(x, self.wq, self.wk, self.wv, self.wg))
+        a, b = map(local, side_by_side(x, self.wa, self.wb))  # apart, as their few rows would misalign the others
         heads = q.size(-1) // self.key_dim  # of this tp rank
         inputs = [each.unflatten(-1, (heads, -1)) for each in (q, k, v, a, b)]
         own = self.q_conv, self.k_conv, self.v_conv, self.A_log, self.dt_bias
-        weights = [_local(each).unflatten(0, (heads, -1)) for each in own]
+        weights = [local(each).unflatten(0, (heads, -1)) for each in own]
         out = scan(attend, _recurrence, inputs, weights)
         return self.wo(recomputed(self.gated)(out, gate))
 
@@ -133,7 +133,3 @@ def _convolution(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
 
 def _unit(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-
-
-def _local(x: Tensor) -> Tensor:
-    return x.to_local() if isinstance(x, DTensor) else x

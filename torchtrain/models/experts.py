@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
+from torchtrain.dtensors import local
 from torchtrain.models.feed_forward import FeedForward, activate, recomputed
 from torchtrain.models.grouped_linear import GroupedLinear
 from torchtrain.models.initialisation import Normal
@@ -32,7 +33,7 @@ class MixtureOfExperts(nn.Module):
         self.hf_names = {"router": "gate", "experts": "experts", "shared": shared, "shared_gate": "shared_expert_gate"}
 
     def forward(self, x: Tensor, balance: Balance | None = None) -> Tensor:
-        own = x.to_local() if isinstance(x, DTensor) else x
+        own = local(x)
         tokens = own.flatten(0, -2)
         out = self.experts(tokens, *self.router(tokens, balance)).view(own.shape)
         if isinstance(x, DTensor):

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torchtrain.config.families import FAMILIES
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.models.initialisation import Normal
-from torchtrain.models.linear import Linear, side_by_side
+from torchtrain.models.linear import projection, side_by_side
 
 
 class FeedForward(nn.Module):
@@ -23,14 +23,11 @@ class FeedForward(nn.Module):
     def __init__(self, config: LlamaConfig, residual: Normal) -> None:
         super().__init__()
         self.activation = config.activation
-        self.w1 = Linear(config.dim, config.hidden_dim, init=Normal(0.02), bias=config.mlp_bias)
-        self.w2 = Linear(config.hidden_dim, config.dim, init=residual, bias=config.mlp_bias)
-        self.w3 = Linear(config.dim, config.hidden_dim, init=residual, bias=config.mlp_bias)
+        self.w1 = projection(config.dim, config.hidden_dim, Normal(0.02), bias=config.mlp_bias)
+        self.w2 = projection(config.hidden_dim, config.dim, residual, bias=config.mlp_bias)
+        self.w3 = projection(config.dim, config.hidden_dim, residual, bias=config.mlp_bias)
         gate, up = ("gate_up_proj", "gate_up_proj") if FAMILIES[config.family].fused else ("gate_proj", "up_proj")
         self.hf_names = {"w1": gate, "w2": "down_proj", "w3": up}
-        if config.mlp_bias:
-            for layer in (self.w1, self.w2, self.w3):
-                vars(layer)["hf_names"] = {"bias": "bias"}
 
     def gated(self, gate: Tensor, up: Tensor) -> Tensor:
         return activate(gate, self.activation) * up

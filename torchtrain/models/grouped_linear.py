@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import register_flop_formula
 
+from torchtrain.dtensors import local
 from torchtrain.models.initialisation import Normal
 
 
@@ -27,14 +27,9 @@ class GroupedLinear(nn.Module):
         return grouped_linear(x, self.weight, ends)
 
 
-def own_experts(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Under expert parallelism, this rank's part of a stack of matrices."""
-    return (weight.to_local() if isinstance(weight, DTensor) else weight).to(dtype)
-
-
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """`F.linear(x[ends[i - 1] : ends[i]], weight[i])` for each i, joined."""
-    weight = own_experts(weight, x.dtype)
+    weight = local(weight).to(x.dtype)  # under expert parallelism, this rank's experts
     outputs = weight.size(1)
     more_outputs, more_inputs = (-size % (16 // x.dtype.itemsize) for size in weight.shape[1:])
     if not (more_outputs or more_inputs):

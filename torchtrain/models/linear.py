@@ -46,6 +46,13 @@ class Linear(nn.Linear):
         return output if bias is None else output + bias
 
 
+def projection(inputs: int, outputs: int, init: Normal, *, bias: bool) -> Linear:
+    """For a `bias` that the config asks for. Only that one has a place in Hugging Face's files."""
+    layer = Linear(inputs, outputs, init=init, bias=bias)
+    vars(layer)["hf_names"] = {"bias": "bias"} if bias else {}
+    return layer
+
+
 def side_by_side(x: Tensor, *layers: Linear) -> list[Tensor]:
     """`[layer(x) for layer in layers]`, which in a compiled step is one product, forward and backward.
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchtrain.config.any_shape import Shape, TransformersShape
 from torchtrain.config.degrees import check_vocabulary
 from torchtrain.config.families import FAMILIES
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.models.attention import Attend, DocumentAttention, KVCache, causal_attention
 from torchtrain.models.backend.proof import proven_model
 from torchtrain.models.delta import DeltaCache, GatedDeltaNet
@@ -24,7 +24,7 @@ from torchtrain.models.feed_forward import FeedForward
 from torchtrain.models.head import OutputHead
 from torchtrain.models.initialisation import Normal
 from torchtrain.models.language_model import LanguageModel
-from torchtrain.models.linear import Linear, side_by_side
+from torchtrain.models.linear import projection, side_by_side
 from torchtrain.models.loss import Head, Losses, summed_loss
 from torchtrain.models.nf4 import parameter_counts
 from torchtrain.models.norm import RMSNorm
@@ -42,13 +42,6 @@ def _norm(config: LlamaConfig, dim: int, *, present: bool) -> nn.Module:
     return RMSNorm(dim, config.norm_eps, config.norm_offset) if present else nn.Identity()
 
 
-def _linear(inputs: int, outputs: int, init: Normal, *, bias: bool) -> Linear:
-    """Only a bias that the config asks for has a place in Hugging Face's files."""
-    layer = Linear(inputs, outputs, init=init, bias=bias)
-    vars(layer)["hf_names"] = {"bias": "bias"} if bias else {}
-    return layer
-
-
 class Attention(nn.Module):
     tp_styles: ClassVar = {
         "": "gather_sequence",
@@ -64,11 +57,11 @@ class Attention(nn.Module):
         self.head_dim, self.scale = config.dim_per_head, config.attention_scale
         self.window, self.has_rope = config.window(index), config.has_rope(index)
         q_dim, kv_dim = config.n_heads * config.dim_per_head, config.kv_heads * config.dim_per_head
-        self.wq = _linear(config.dim, q_dim, Normal(0.02), bias=config.qkv_bias)
-        self.wk = _linear(config.dim, kv_dim, Normal(0.02), bias=config.qkv_bias)
-        self.wv = _linear(config.dim, kv_dim, Normal(0.02), bias=config.qkv_bias)
-        self.wg = _linear(config.dim, q_dim, Normal(0.02), bias=config.qkv_bias) if config.attention_gate else None
-        self.wo = _linear(q_dim, config.dim, residual, bias=config.attention_out_bias)
+        self.wq = projection(config.dim, q_dim, Normal(0.02), bias=config.qkv_bias)
+        self.wk = projection(config.dim, kv_dim, Normal(0.02), bias=config.qkv_bias)
+        self.wv = projection(config.dim, kv_dim, Normal(0.02), bias=config.qkv_bias)
+        self.wg = projection(config.dim, q_dim, Normal(0.02), bias=config.qkv_bias) if config.attention_gate else None
+        self.wo = projection(q_dim, config.dim, residual, bias=config.attention_out_bias)
         self.q_norm = _norm(config, q_dim, present=config.qk_norm == "all")
         self.k_norm = _norm(config, kv_dim, present=config.qk_norm == "all")
         # The head count is left to the shape, since from here on a tp rank holds only some of the heads.

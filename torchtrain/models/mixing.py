@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from torchtrain.dtensors import local
 from torchtrain.models.attention import Recurrence, causal_attention
 from torchtrain.models.language_model import LanguageModel, blocks_of
 from torchtrain.models.llama import Llama
@@ -67,7 +67,7 @@ def poisoned(model: nn.Module) -> Iterator[NanStop]:
 
     def watch_block(block: nn.Module, args: Any, x: Any) -> None:
         if isinstance(x, Tensor) and x.ndim == 3:
-            attend.watch(_local(x))
+            attend.watch(local(x))
 
     with ExitStack() as hooks:
         for module in model.modules():
@@ -80,10 +80,6 @@ def poisoned(model: nn.Module) -> Iterator[NanStop]:
 
 def _poison(embedding: nn.Module, args: Any, x: Tensor) -> Tensor:
     x = x.clone()
-    if x.ndim == 3 and _local(x).size(1) >= 3:
-        _local(x)[:, 0] = torch.nan
+    if x.ndim == 3 and local(x).size(1) >= 3:
+        local(x)[:, 0] = torch.nan
     return x
-
-
-def _local(x: Tensor) -> Tensor:
-    return x.to_local() if isinstance(x, DTensor) else x

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from torchtrain.config.degrees import ceil_div
+from torchtrain.dtensors import local
 from torchtrain.errors import import_extra
 from torchtrain.models.grouped_linear import GroupedLinear
 from torchtrain.models.initialisation import Region
@@ -46,7 +47,7 @@ class NF4Layer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        codes, scales = (x.to_local() if isinstance(x, DTensor) else x for x in (self.nf4_codes, self.nf4_scales))
+        codes, scales = local(self.nf4_codes), local(self.nf4_scales)
         own = _dequantised(codes, scales, self.nf4_table).narrow(-1, *self.own_columns).contiguous()
         if not isinstance(self.nf4_codes, DTensor):
             return own

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtrain.config.model import LlamaConfig, RopeScaling
+from torchtrain.config.shape import LlamaConfig, RopeScaling
 
 
 def rope_tables(config: LlamaConfig, positions: Tensor) -> list[Tensor | None]:

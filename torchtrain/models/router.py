@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.models.initialisation import Normal
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtrain.config.model import LlamaConfig, RopeScaling
+from torchtrain.config.shape import LlamaConfig, RopeScaling
 from torchtrain.models.twin import agree, probe_logits, twin_of
 
 _SIZES: dict[str, Any] = {"dim": 64, "n_layers": 4, "n_heads": 4, "n_kv_heads": 2, "hidden_dim": 96, "vocab_size": 64}

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.models.language_model import LanguageModel
 from torchtrain.models.llama import new_model

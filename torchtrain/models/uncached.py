@@ -5,8 +5,8 @@ import inspect
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from torchtrain.dtensors import gathered
 from torchtrain.errors import UserError
 from torchtrain.models.language_model import LanguageModel
 from torchtrain.models.loss import Logits
@@ -48,7 +48,7 @@ class Uncached(nn.Module):
             raise UserError(
                 f"without targets, {type(self.model).__name__} should return [rows, positions, vocabulary]."
             )
-        return logits.full_tensor() if isinstance(logits, DTensor) else logits
+        return gathered(logits)
 
 
 def _all_logits(logits: Logits, _targets: Tensor) -> Tensor:

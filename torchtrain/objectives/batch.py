@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtrain.constants import IGNORE_INDEX
 from torchtrain.datasets import MicroBatch
 from torchtrain.errors import UserError
-from torchtrain.models.loss import IGNORE_INDEX
 from torchtrain.threads import read_ahead
 from torchtrain.torch_private import was_written
 

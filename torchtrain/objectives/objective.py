@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
+from torchtrain.dtensors import gathered
 from torchtrain.errors import UserError
 from torchtrain.models.loss import Losses, log_probs
 from torchtrain.objectives.batch import Batch
@@ -50,7 +50,7 @@ def token_log_probs(model: nn.Module, batch: Batch, **keywords: Any) -> Tensor:
             f"token_log_probs needs a model that takes the keyword `head`, but {type(model).__name__} ignores it. "
             "Return head(Logits(hidden, weight), targets), with Logits from torchtrain.models."
         )
-    return at_own_positions(model, _whole(result), batch.targets.size(1))
+    return at_own_positions(model, gathered(result), batch.targets.size(1))
 
 
 def call_model(model: nn.Module, batch: Batch, grad_scale: Tensor | float = 1.0, **extras: Any) -> Any:
@@ -66,14 +66,11 @@ def takes(model: nn.Module, keyword: str) -> bool:
 def as_losses(result: Any, source: str) -> Losses:
     """Check what a user's code has returned. One sum alone is both the objective and the loss."""
     losses = result if isinstance(result, Losses) else Losses(result, {"loss": result})
-    sums = {key: _whole(x) for key, x in losses.logged.items()} if torch.is_tensor(losses.objective) else {}
+    logged = losses.logged if torch.is_tensor(losses.objective) else {}
+    sums = {key: torch.as_tensor(gathered(x)) for key, x in logged.items()}
     if "loss" not in sums or any(x.ndim for x in (losses.objective, *sums.values())):
         raise UserError(
             f"{source} should return its loss, summed over the targets, as a tensor with no dimensions; "
             'or Losses(objective, logged) of such sums, with "loss" in logged.'
         )
-    return Losses(_whole(losses.objective), {key: x.detach() for key, x in sums.items()})
-
-
-def _whole(x: Tensor) -> Tensor:
-    return x.full_tensor() if isinstance(x, DTensor) else torch.as_tensor(x)
+    return Losses(gathered(losses.objective), {key: x.detach() for key, x in sums.items()})

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchtrain.torch_private import multiply_each
+
 _FIRST_SCALE, _HIGHEST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**24, 2000
 _STEPS_TO_JUDGE, _STEPS_REMEMBERED = 3, 20
 
@@ -30,7 +32,7 @@ def complete_gradients(shards: list[Tensor], factor: int) -> None:
     shards = [shard for shard in shards if shard.numel()]
     if shards:
         largest = torch.nn.utils.get_total_norm(shards, torch.inf) * factor
-        torch._foreach_mul_(shards, torch.where(largest > torch.finfo(torch.float16).max, torch.inf, float(factor)))
+        multiply_each(shards, torch.where(largest > torch.finfo(torch.float16).max, torch.inf, float(factor)))
 
 
 class NormLevel:

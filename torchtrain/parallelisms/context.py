@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtrain.config.degrees import ceil_div, check_context
+from torchtrain.constants import IGNORE_INDEX
 from torchtrain.errors import UserError
 from torchtrain.models.attention import Attend, DocumentAttention, Recurrence, causal_attention, scan
-from torchtrain.models.loss import IGNORE_INDEX
 from torchtrain.parallelisms.mesh import axis
 from torchtrain.torch_private import all_to_all, split_axis
 

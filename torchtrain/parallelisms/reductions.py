@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from torchtrain.dtensors import local
+
 
 def dist_sum(x: float | Tensor, mesh: DeviceMesh) -> float:
     """The sum of each rank's number over one axis, such as `mesh["dp"]`."""
@@ -54,11 +56,6 @@ def _scalar(x: float | Tensor, mesh: DeviceMesh) -> Tensor:
         raise ValueError(f"expected one number, but got a tensor of shape {tuple(x.shape)}.")
     # float32 would count tokens exactly only up to 16 million.
     return torch.as_tensor(x, dtype=torch.float64, device=mesh.device_type).detach().reshape(1)
-
-
-def local(x: Tensor) -> Tensor:
-    """The part of a tensor that this rank holds."""
-    return x.to_local() if isinstance(x, DTensor) else x
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from torchtrain.config.families import FAMILIES, Family
 from torchtrain.config.limits import check_size
-from torchtrain.config.model import ROPE_SCALING_KEYS, LlamaConfig, RopeScaling
+from torchtrain.config.shape import ROPE_SCALING_KEYS, LlamaConfig, RopeScaling
 from torchtrain.errors import NotNative, UserError
 from torchtrain.pretrained.config_keys import (
     ACTIVATIONS,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchtrain.checkpoint.tensors import model_state
 from torchtrain.config.families import FAMILIES
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.models import new_model
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchtrain.checkpoint.manifest import Manifest
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.files import flush
 from torchtrain.pretrained.config_json import is_multimodal, read_config, text_config

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchtrain.checkpoint.tensors import listed
 from torchtrain.config.families import FAMILIES
-from torchtrain.config.model import LlamaConfig
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.models.initialisation import Region, fill_shards
 from torchtrain.pretrained.model_files import CONFIG, INDEX, WEIGHTS, read_json, write_json

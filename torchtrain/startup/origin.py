@@ -131,7 +131,7 @@ def _refuse_other_objective(found: Found, own_objective: str | None) -> None:
     before = found.manifest.own_objective
     if bool(before) != bool(own_objective):
         was, now = (
-            f"a user's objective, {name}" if name else "the next-token loss" for name in (before, own_objective)
+            f"a user's objective, {name}" if name else "a built-in objective" for name in (before, own_objective)
         )
         raise UserError(
             f"cannot resume from {found.path}: it was trained on {was}, and this start has {now}. Run the script that "

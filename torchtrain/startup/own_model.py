@@ -14,8 +14,9 @@ from torch.distributed.tensor import DTensor
 from torchtrain.checkpoint.tensors import listed, model_state
 from torchtrain.config import JobConfig
 from torchtrain.config.any_shape import Shape
-from torchtrain.config.model import LlamaConfig, ModelSection
+from torchtrain.config.model import ModelSection
 from torchtrain.config.schema import Precision
+from torchtrain.config.shape import LlamaConfig
 from torchtrain.errors import UserError
 from torchtrain.models import LanguageModel
 from torchtrain.models.initialisation import fill_shards, initial_values

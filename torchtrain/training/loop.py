@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from torchtrain.config import JobConfig
 from torchtrain.evaluation.validation import validate, validation_is_due
-from torchtrain.metrics.meter import Row
+from torchtrain.metrics import Row
 from torchtrain.metrics.profiler import maybe_profile, write_trace
 from torchtrain.objectives import Batch, Objective
 from torchtrain.optim.schedule import learning_rate

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from torchtrain.errors import Diverged, UserError
 from torchtrain.evaluation.validation import validation_is_due
+from torchtrain.metrics import Row
 from torchtrain.metrics.hardware import peak_flops
-from torchtrain.metrics.meter import VALIDATION_KEYS, Meter, Row, joined
+from torchtrain.metrics.meter import VALIDATION_KEYS, Meter, joined
 from torchtrain.metrics.outputs import Outputs
 from torchtrain.models import LanguageModel
 from torchtrain.objectives import Batch

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtrain.metrics.meter import Row, joined
+from torchtrain.metrics import Row
+from torchtrain.metrics.meter import joined
 from torchtrain.parallelisms.reductions import all_gather
 
 

@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from torchtrain.config.flavors import FLAVORS
 from torchtrain.config.foreign import RENAMED, SPELLINGS
 from torchtrain.config.foreign.converted import DATA_SETS
 from torchtrain.config.foreign.renamed import MARCH_2024
 from torchtrain.config.keys import KEYS
-from torchtrain.config.model import FLAVORS
 from torchtrain.config.schema import JobConfig
 
 DEFAULTS = {

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from torchtrain.config.any_shape import TransformersShape
+from torchtrain.dtensors import local
 from torchtrain.errors import UserError
 from torchtrain.models.attention import Attend
 from torchtrain.models.backend.apart import on_device, run_apart
@@ -242,7 +243,7 @@ class TransformersModel(LanguageModel):
         """Only for timing a step: a run always loads this model's weights."""
         for p in self.parameters():
             if p.is_floating_point():  # unlike a 4-bit base's bytes
-                nn.init.normal_(p.detach().to_local() if isinstance(p, DTensor) else p, std=0.02)  # type: ignore[attr-defined]
+                nn.init.normal_(local(p.detach()), std=0.02)
 
     def hf_name(self, name: str) -> str:
         """In transformers' module. Its files may have another."""
