@@ -8,7 +8,7 @@ _MASK = "***"
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 # A Path leaves one slash of the two. A password may hold any character, and a port is no password. On the web, a token
 # may stand alone in the user's place; elsewhere that is a name, as in abfs://container@account.
-_PASSWORD = r"""[^/\s:@\[]*:(?!\d+(?:[/?\s'",.:)]|$))\S.*?@(?![^/?\s]*@)"""
+_PASSWORD = r"""[^/\s:@\[]*:(?!\d+(?![^/?\s]*@)(?:[/?\s'",.:)]|$))\S.*?@(?![^/?\s]*@)"""
 _LOGIN = re.compile(rf"(\w://?){_PASSWORD}|(https?://?)[^/?\s]+@", re.IGNORECASE)
 # Except on the web, a question mark with no `name=` after it is a glob's.
 _QUERY = re.compile(r"(https?:/[^\s?]*)\?|\?(?=[\w.%-]+=)", re.IGNORECASE)

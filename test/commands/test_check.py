@@ -16,7 +16,7 @@ from support.runs import ROOT, TORCHRUN, run
 
 from examples import gpt2
 from torchtrain import UserError, load_config, token_log_probs, train
-from torchtrain.commands.check import health, setting
+from torchtrain.commands.check import health
 from torchtrain.commands.check.checklist import check
 from torchtrain.commands.check.process_pool import Failed, ProcessPool
 from torchtrain.launch.script import Script
@@ -180,25 +180,6 @@ def test_a_slow_node_is_named_by_its_own_links(tmp_path):
     speeds = {"all-reduce over dp 3": [1e9] * 6, "best link to a dp neighbour": [9e9, 8e9, 1e9, 1e9, 9e9, 7e9]}
     with pytest.raises(Failed, match=r"slow: node b \(ranks 2-3\), with 1 GB/s"):
         health.judge_links(speeds, pool, strict=True)
-
-
-@pytest.mark.parametrize(
-    ("line", "files"),
-    [
-        (
-            "0::/job/step",
-            {"job/memory.max": "1000", "job/memory.stat": "anon 300\nfile 600", "job/step/memory.max": "max"},
-        ),
-        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": "1000", "memory/job/memory.stat": "total_rss 300"}),
-    ],
-)
-def test_free_memory_is_within_the_jobs_control_group(tmp_path, line, files):
-    for name, text in (
-        {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": line}
-    ).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert setting._free_memory(tmp_path) == 700
 
 
 @pytest.mark.slow

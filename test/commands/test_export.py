@@ -246,6 +246,13 @@ def test_overwrite_deletes_nothing_that_an_export_did_not_write(run, tmp_path, o
     assert contents(tmp_path) == before
 
 
+def test_overwrite_keeps_a_users_copy_of_the_weights(run, tmp_path):
+    export(str(run), tmp_path)
+    (tmp_path / "model-fp8.safetensors").write_bytes(b"mine")
+    with pytest.raises(UserError, match=r"holds model-fp8\.safetensors"):
+        export(str(run), tmp_path, overwrite=True)
+
+
 def test_a_full_disk_leaves_the_earlier_export_and_nothing_else(run, tmp_path):
     export(str(run), tmp_path / "out", dtype="bfloat16")
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -161,8 +161,19 @@ def test_lines_above_a_header_are_counted(tmp_path, caplog):
     assert texts_of(write(tmp_path / "a.csv", "sep=;\n;\nid;text\n1;a\n")) == ["a"]
     assert texts_of(write(tmp_path / "b.csv", "text\n\nyes, text, too\nb\n")) == ["yes, text, too", "b"]
     assert not caplog.text
-    assert texts_of(write(tmp_path / "no-header.csv", "1,one\n2,two\n3,content\n4,four\n")) == ["four"]
+    assert texts_of(write(tmp_path / "c.csv", "Tickets\nExported on May 3, 2024\nid,text\n1,a\n")) == ["a"]
     assert "left out 2 lines above a table's header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("1,one\n2,two\n3,content\n4,four\n", "'1', 'one'"),
+        ("body,kind\nHello,text\nA cat,image\nBye,text\n", "'body', 'kind'"),
+    ],
+)
+def test_a_row_with_a_cell_like_a_fields_name_is_no_header(tmp_path, content, names):
+    assert f"line 1: there is no obvious text field among {names}" in message(write(tmp_path / "a.csv", content))
 
 
 def test_a_fence_ends_only_a_table_that_a_fence_opened(tmp_path, caplog):

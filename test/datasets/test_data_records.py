@@ -134,6 +134,14 @@ HONOURED = {
         ONE,
     ),
     "reasoning": ({"prompt": "q", "completion": "a", "reasoning_content": "r "}, "user=q;assistant=[[r a;]]"),
+    "reasoning beside an empty field for it": (
+        {"messages": [user(), assistant(reasoning_content="", reasoning="r ")]},
+        "user=q;assistant=[[r a;]]",
+    ),
+    "reasoning as a part, beside an empty field": (
+        {"messages": [user(), assistant([{"type": "thinking", "text": "r "}, {"text": "a"}], reasoning_content="")]},
+        "user=q;assistant=[[r a;]]",
+    ),
     "reasoning as a part": (
         {"messages": [user(), assistant([{"type": "reasoning", "value": "r "}, {"type": "text", "value": "a"}])]},
         "user=q;assistant=[[r a;]]",
@@ -365,6 +373,16 @@ def test_a_field_that_would_be_lost_is_refused_until_it_is_ignored(tmp_path, nam
         assert reason in str(error.value) and f'data.ignore = ["{field}"]' in str(error.value)
     assert read_records(tmp_path, record, ignore=[field.upper()]) == [text]
     assert read_records(tmp_path, record, ignore=["*"]) == [text]
+
+
+def test_an_article_beside_a_headline_is_refused_until_a_key_decides(tmp_path):
+    record = {"text": "Fog", "content": ARTICLE}
+    with pytest.raises(UserError, match=r"content would go unused.*Set data\.text_field"):
+        read_records(tmp_path, record)
+    headline, article = (read_records(tmp_path, {"text": text}) for text in record.values())
+    assert read_records(tmp_path, record, ignore=["content"]) == headline
+    assert read_records(tmp_path, record, text_field="content") == article
+    assert read_records(tmp_path, {"text": ARTICLE, "content": ARTICLE.upper()}) == article
 
 
 def test_an_ignored_field_is_not_read_but_a_weight_of_0_holds(tmp_path):

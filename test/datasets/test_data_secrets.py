@@ -201,3 +201,9 @@ def test_a_query_hides_no_extension_and_may_pick_the_object(host):
 )
 def test_a_name_with_no_secret_is_written_as_it_is(name):
     assert f'dataset = "{name}"' in dump_config(load_config(None, {"data.dataset": name}))
+
+
+@pytest.mark.parametrize("password", ["2024.Spring", "7:up", "1,a", "5)x", "12345"])
+def test_a_password_that_starts_like_a_port_is_not_written(password):
+    written = dump_config(load_config(None, {"data.dataset": f"sftp://bob:{password}@host:22/a.txt"}))
+    assert 'dataset = "sftp://***@host:22/a.txt"' in written

@@ -46,11 +46,12 @@ def test_notes_and_backups_beside_text_are_not_data(tmp_path, name):
     assert texts_of(tmp_path) == ["first", "second"]
 
 
-def test_an_archive_beside_its_unpacked_copy_counts_once(tmp_path, caplog):
-    write(tmp_path / "a.txt.gz", gzip.compress(b"a"))
+@pytest.mark.parametrize("packed", ["a.txt.gz", "A.TXT.GZ"])
+def test_an_archive_beside_its_unpacked_copy_counts_once(tmp_path, caplog, packed):
+    write(tmp_path / packed, gzip.compress(b"a"))
     assert texts_of(tmp_path) == ["a"] and not caplog.text
-    write(tmp_path / "a.txt", "a")
-    assert texts_of(tmp_path) == ["a"] and "a.txt.gz" in caplog.text
+    write(tmp_path / packed[:-3], "a")
+    assert texts_of(tmp_path) == ["a"] and packed in caplog.text
 
 
 def test_a_sources_own_options_beat_the_sections_also_in_a_resolved_config(tmp_path):

@@ -26,6 +26,7 @@ from support.runs import logged, rows
 
 from torchtrain import UserError, load_config, train
 from torchtrain.commands.export import export
+from torchtrain.config import dump_config
 from torchtrain.config.families import FAMILIES
 from torchtrain.models import Llama
 from torchtrain.pretrained.model_source import open_source
@@ -217,3 +218,12 @@ def test_other_adapter_keys_and_a_folder_with_a_model_too_are_refused(bases, tmp
     shutil.copytree(bases("untied"), tmp_path / "adapter", dirs_exist_ok=True)
     with pytest.raises(UserError, match="both a model and an adapter"):
         open_source(str(tmp_path / "adapter"))
+
+
+def test_a_printed_config_still_trains_the_adapter_on(bases, tmp_path):
+    save_adapter(tmp_path / "adapter", bases("tied"))
+    config = fine_tuning(tmp_path / "run", tmp_path / "adapter", training__steps=1, **NO_SHAPE)
+    (tmp_path / "printed.toml").write_text(dump_config(config))
+    train(load_config(tmp_path / "printed.toml"))
+    rank = json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"]
+    assert load_config(tmp_path / "run/config.toml").lora.rank == rank

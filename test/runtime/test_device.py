@@ -1,4 +1,4 @@
-"""Which device, precision and threads a rank takes."""
+"""Which device, precision, threads and memory a rank takes."""
 
 import os
 from unittest import mock
@@ -8,7 +8,7 @@ import torch
 
 from torchtrain import UserError
 from torchtrain.runtime import device as devices
-from torchtrain.runtime.environment import Ranks
+from torchtrain.runtime.environment import Ranks, free_memory
 
 
 def test_too_few_gpus_is_an_error_and_not_a_fallback():
@@ -49,3 +49,22 @@ def test_local_ranks_share_the_cores_unless_the_user_chose(environment, calls):
 def test_auto_precision_follows_the_cpus_instructions(feature, dtype):
     with mock.patch("torch.cpu.get_capabilities", return_value={feature: True, "amx_bf16": False}):
         assert devices.compute_dtype("auto", "cpu") == dtype
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        (
+            "0::/job/step",
+            {"job/memory.max": "1000", "job/memory.stat": "anon 300\nfile 600", "job/step/memory.max": "max"},
+        ),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": "1000", "memory/job/memory.stat": "total_rss 300"}),
+    ],
+)
+def test_free_memory_is_within_the_jobs_control_group(tmp_path, line, files):
+    for name, text in (
+        {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": line}
+    ).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_memory(tmp_path) == 700

@@ -31,6 +31,7 @@ from torchtrain.pretrained.model_files import (
     MERGED_INTO,
     SMALL_FILES,
     TOKENIZER_CODE,
+    WEIGHTS,
     is_by_transformers,
     write_json,
 )
@@ -42,7 +43,7 @@ from torchtrain.pretrained.weight_files import write_weights
 from torchtrain.startup.own_model import BuildModel
 from torchtrain.startup.probes import refuse_changed_model
 
-_EXPORTED = [*SMALL_FILES, TOKENIZER_CODE, ADAPTER_CONFIG, ADAPTER_WEIGHTS, "model*.safetensors"]
+_EXPORTED = [*SMALL_FILES, TOKENIZER_CODE, ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, "model-?????-of-?????.safetensors"]
 
 
 def export(

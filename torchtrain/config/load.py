@@ -48,6 +48,10 @@ def dump_config(config: JobConfig) -> str:
     for key in open_keys(config):
         section, name = key.split(".")
         tables[section].pop(name, None)
+    if config.model.init_from:  # which may have adapters. Unset keys take their values, and rank = 0 would merge them
+        tables["lora"] = config.lora.model_dump(exclude_unset=True, exclude_none=True)
+        if "freeze" not in config.model.model_fields_set:
+            del tables["model"]["freeze"]
     # TOML would refuse a [[table]] that is added after an empty list of that name.
     if not config.stages:
         del tables["stages"]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from torchtrain.errors import UserError
 
 
@@ -48,6 +50,21 @@ def has_amd_gpu(root: Path = Path("/")) -> bool:
             if units and int(units[1]) >= 64:
                 return True
     return False
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """In bytes, within the limits of the control groups by which Slurm and containers give out memory."""
+    free = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+            for group in (Path(path), *Path(path).parents):
+                folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
+                with suppress(OSError, ValueError):  # no such file, or no limit
+                    statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    free.append(int((folder / limit).read_text()) - int(statistics.get(used, 0)))
+    return min(free)
 
 
 def log_ranks() -> list[int]:

@@ -7,7 +7,6 @@ import json
 import logging
 from typing import Any
 
-import psutil
 import torch
 
 from torchtrain.config import JobConfig
@@ -23,7 +22,7 @@ from torchtrain.models.loss import CHUNK_TOKENS
 from torchtrain.models.nf4 import parameter_counts
 from torchtrain.pretrained.model_source import open_source
 from torchtrain.runtime.device import compute_dtype
-from torchtrain.runtime.environment import Ranks
+from torchtrain.runtime.environment import Ranks, free_memory
 from torchtrain.runtime.peers import Peers
 from torchtrain.startup.build import adapt
 
@@ -143,4 +142,4 @@ def _frozen_bytes(model: LanguageModel, config: JobConfig, dp: int, device_type:
 def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":  # what torch holds but does not use is free too, as after an earlier run in this process
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return psutil.virtual_memory().available // Ranks.from_environment().local_size
+    return free_memory() // Ranks.from_environment().local_size

@@ -7,7 +7,6 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 from torchtrain.checkpoint.claim import check_shared, claim_folder
@@ -18,6 +17,7 @@ from torchtrain.commands.plan.candidate import Candidate
 from torchtrain.commands.plan.totals import checkpoints_on_disk, staged_bytes
 from torchtrain.config import JobConfig
 from torchtrain.metrics.hardware import GIB
+from torchtrain.runtime.environment import free_memory
 from torchtrain.startup.own_model import BuildModel
 
 
@@ -80,7 +80,7 @@ def _share(kind: str, folder: Path) -> None:
 
 def host_memory(subject: Subject) -> str:
     pool, (_, _, staged) = subject.pool, _needs(subject)
-    free = pool.run(_free_memory, size=pool.n_devices)
+    free = pool.run(free_memory, size=pool.n_devices)
     on_node = Counter(pool.hosts[rank] for rank in range(pool.n_devices))
     need = [staged * on_node[pool.hosts[rank]] for rank in range(pool.n_devices)]
     tightest = min(range(pool.n_devices), key=lambda rank: free[rank] - need[rank])
@@ -91,21 +91,6 @@ def host_memory(subject: Subject) -> str:
             "or set checkpoint.async_save = false"
         )
     return text
-
-
-def _free_memory(root: Path = Path("/")) -> int:
-    """Within the limits of this process's control groups, by which Slurm and containers give out memory."""
-    free = [psutil.virtual_memory().available]
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-            for group in (Path(path), *Path(path).parents):
-                folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-                with suppress(OSError, ValueError):  # no such file, or no limit
-                    statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    free.append(int((folder / limit).read_text()) - int(statistics.get(used, 0)))
-    return min(free)
 
 
 def disk_space(subject: Subject) -> str:

@@ -65,7 +65,7 @@ def _plan(
         for each in estimates
     ]
     verdict = report.recommendation(rows) if best else report.nothing_fits(cluster, fewest_gpus(start, cluster))
-    if not best and (flags := _flags_for_4_bits(config, cluster)):
+    if not best and not build and (flags := _flags_for_4_bits(config, cluster)):
         verdict += f"\nWith LoRA on a 4-bit base it should fit as it is: plan again with {flags}"
     if not as_json:
         workload = start.workload

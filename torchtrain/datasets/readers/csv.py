@@ -84,7 +84,7 @@ def _filled(cells: list[str]) -> list[str]:
 def _find_header(top: list[Line], parser: RecordParser) -> _Header:
     """The first line that, at one of the delimiters, names the fields to read."""
     candidates = [_as_header(number, line, delimiter) for number, line in top for delimiter in _DELIMITERS]
-    headers = [each for each in candidates if parser.recognise(each.cells)]
+    headers = [each for each in candidates if parser.recognise(each.cells) and not _is_a_row(each, candidates)]
     if not headers:
         likeliest = next((each for each in candidates if len(_filled(each.cells)) > 1), candidates[0])
         raise parser.no_field(_filled(likeliest.cells), likeliest.number)
@@ -95,6 +95,19 @@ def _find_header(top: list[Line], parser: RecordParser) -> _Header:
             if each.number == below and len(_filled(each.cells)) > 1 and not each.is_padded:
                 return each
     return first
+
+
+def _is_a_row(line: _Header, candidates: list[_Header]) -> bool:
+    """Whether it lies within a table, and only has a cell that reads like a field's name, such as "text"."""
+    width = len(_filled(line.cells))
+    alike = {each.number: each.cells for each in candidates if each.delimiter == line.delimiter}
+    alike = {number: cells for number, cells in alike.items() if len(_filled(cells)) == width}
+    if width == 1 or line.number - 1 not in alike:
+        return False
+    # One such line above it may be a title with a comma, unless other rows have its cells in the same columns.
+    others = [cells for cells in alike.values() if cells != line.cells]
+    is_repeated = any(own and own == cell for cells in others for own, cell in zip(line.cells, cells, strict=False))
+    return is_repeated or line.number - 2 in alike
 
 
 def _as_header(number: int, line: str, delimiter: str) -> _Header:

@@ -19,7 +19,7 @@ WEIGHTS = ("weight", "loss_weight", "sample_weight")
 TARGET_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 # All that bear on a record of each kind.
-BESIDE_TEXT = {*RESPONSES, *REJECTED, *MEDIA, *WEIGHTS, *TARGET_MASKS, "labels"}
+BESIDE_TEXT = {*RESPONSES, *REJECTED, *MEDIA, *WEIGHTS, *TARGET_MASKS, "labels", "content"}
 BESIDE_IDS = {
     *(*MEDIA, *LABELS, *WEIGHTS, *TARGET_MASKS),
     *("labels", "label_ids", "attention_mask", "seq_lengths", "position_ids"),

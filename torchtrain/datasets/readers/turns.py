@@ -88,7 +88,8 @@ class TurnReader:
         if plain(role) == "function_call":  # ShareGPT's way: the calls are the turn's text
             calls, content = content, None
         message: dict[str, Any] = {"role": _ROLES[plain(role)]}
-        reasoning = next((fields[name] for name in REASONING if name in fields), None)
+        stated = [fields[name] for name in REASONING if name in fields]
+        reasoning = min(stated, key=is_blank, default=None)  # the first that is filled in
         if message["role"] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
             message["content"] = json_data(content, "a tool's result", self._encoding)
         elif isinstance(content, list) and all(isinstance(part, dict) for part in content):
@@ -101,11 +102,11 @@ class TurnReader:
             if message["role"] != "assistant":
                 raise BadRecord(f"a {message['role']} turn has tool calls")
             message["tool_calls"] = read_calls(calls, self.options)
-        if reasoning is not None:
-            message |= reasoning_fields(string(reasoning, "a turn's reasoning", self._encoding))
         # The template may read any other field, such as name or tool_call_id.
         others = {key: value for key, value in given.items() if value is not None and plain(key) not in _READ}
         message |= {key: value for key, value in others.items() if self._is_data(value)}
+        if reasoning is not None:
+            message |= reasoning_fields(string(reasoning, "a turn's reasoning", self._encoding))
         switches = [name for name in _SWITCHES if not is_blank(fields.get(name))]
         return ReadTurn(message, all(self.is_learnt(message["role"], fields[name], name) for name in switches))
 

@@ -91,6 +91,9 @@ def refuse_beside_text(others: Mapping[str, Any], text: str, options: ReadOption
         if name in names.RESPONSES and isinstance(value, str) and squeezed(value) not in squeezed(text):
             fix = "Set data.prompt_field to the field that it responds to"
             refuse_unless_ignored(name, f"{name} would go unused, as the record has no prompt", fix, options)
+        if name == "content" and value != text and _is_prose(value) and squeezed(str(value)) not in squeezed(text):
+            fix = "Set data.text_field to the one to train on"
+            refuse_unless_ignored(name, "content would go unused, as the record also has text", fix, options)
 
 
 def refuse_beside_turns(

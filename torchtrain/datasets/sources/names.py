@@ -14,7 +14,7 @@ _FORMATS = {
     "tokens": ("npy", "bin"),
 }
 _BY_EXTENSION = {extension: name for name, extensions in _FORMATS.items() for extension in extensions}
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
 # What may follow README or LICENSE: a language, a licence's name, or what it covers. license_plates.txt is data.
 _QUALIFIER = (
     r"[a-z]{2}|hans|hant|eng|english|first|mit|apache|bsd|[al]?gpl|mpl|odc|odbl|"
