@@ -3,7 +3,6 @@
 import argparse
 import json
 import shlex
-import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -22,7 +21,7 @@ from torchtrain.metrics.hardware import GPU_TYPES
 from torchtrain.runtime.environment import launched
 from torchtrain.runtime.logs import set_up_logging
 from torchtrain.runtime.malloc import malloc_variables
-from torchtrain.runtime.program import Parser, discard_output, program
+from torchtrain.runtime.program import Parser, discard_output, program, term_as_interrupt
 
 _DTYPES = ["float32", "bfloat16", "float16"]
 _RUN = "a dump folder, a checkpoint, a Hugging Face folder or name"
@@ -312,13 +311,10 @@ def _export(options: argparse.Namespace, rest: list[str]) -> int:
 
     settings = {key: getattr(options, key) for key in ("dtype", "shard_mb", "context_length", "overwrite", "adapter")}
     settings |= {"plain": options.plain, "build": options.own.model, "allow_changed_model": options.allow_changed_model}
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the partial folder goes
-    try:
+    with term_as_interrupt():
         source = export(options.name, options.out, average=options.average, text_only=options.text_only, **settings)
         mean = f"the mean of {options.average} checkpoints up to " if options.average > 1 else ""
         print(printable(f"exported {mean}{source} to {options.out}"))
-    finally:
-        signal.signal(signal.SIGTERM, before)
     return 0
 
 

@@ -48,3 +48,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module}, which cannot be imported ({error}). "
             f'Run pip install ".[{extra}]" in the torchtrain checkout, with this Python\'s pip.'
         ) from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".!") or type(error).__name__

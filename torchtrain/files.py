@@ -23,8 +23,8 @@ def replace_stream(path: Path, chunks: Iterable[bytes]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def replace_bytes(path: Path, *contents: bytes) -> None:
-    replace_stream(path, contents)
+def replace_bytes(path: Path, content: bytes) -> None:
+    replace_stream(path, [content])
 
 
 def replace_text(path: Path, text: str) -> None:

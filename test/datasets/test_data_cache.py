@@ -248,7 +248,7 @@ def test_after_a_file_is_added_only_its_group_is_tokenised(tmp_path, cache, monk
     write(tmp_path / "data" / "9.jsonl", json_lines({"text": text} for text in TEXTS[:17]))
     caplog.clear()
     read, segments_of = [], build.segments_of
-    monkeypatch.setattr(build, "segments_of", lambda files, *rest: read.extend(files) or segments_of(files, *rest))
+    monkeypatch.setattr(build, "segments_of", lambda file, *rest: read.append(file) or segments_of(file, *rest))
     samples = corpus_of(tmp_path / "data").train
     assert [Path(file.path).name for file in read] == ["5.jsonl", "9.jsonl"]
     assert "5 records with no response" in caplog.text

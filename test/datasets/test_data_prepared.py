@@ -74,7 +74,7 @@ def run_of(config):
 
 def tokenised_files(monkeypatch):
     read, real = [], tokenise.segments_of
-    monkeypatch.setattr(tokenise, "segments_of", lambda files, *rest: read.append(files[0].path) or real(files, *rest))
+    monkeypatch.setattr(tokenise, "segments_of", lambda file, *rest: read.append(file.path) or real(file, *rest))
     return read
 
 

@@ -41,7 +41,7 @@ def with_bias(norm):
     return BiasedNorm
 
 
-def biased_linear(inputs, outputs, *, init, bias=False):
+def biased_linear(inputs, outputs, init, *, bias):
     return Linear(inputs, outputs, init=init, bias=True)
 
 
@@ -77,7 +77,7 @@ def with_z_term(log_sum, target_logit):
 EDITS = {
     "norm": (llama, "RMSNorm", lambda _: OffsetNorm),
     "norm_bias": (llama, "RMSNorm", with_bias),
-    "bias": (llama, "Linear", lambda _: biased_linear),
+    "bias": (llama, "projection", lambda _: biased_linear),
     "activation": (llama, "FeedForward", lambda _: GeluFeedForward),
     "multiplier": (llama, "OutputHead", with_logits(lambda x: x.mul_(0.5))),
     "soft_cap": (llama, "OutputHead", with_logits(lambda x: 2 * (x / 2).tanh())),
@@ -115,7 +115,7 @@ def editing(names):
     with ExitStack() as stack:
         for module, name, change in (EDITS[name] for name in names):
             stack.enter_context(mock.patch.object(module, name, change(getattr(module, name))))
-        stack.enter_context(mock.patch("torchtrain.models.feed_forward.Linear", llama.Linear))
+        stack.enter_context(mock.patch("torchtrain.models.feed_forward.projection", llama.projection))
         yield
 
 

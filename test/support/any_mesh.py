@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor
 from support.reference import Reference
 from torchtrain.config.schema import OptimizerSection
 from torchtrain.datasets import MicroBatch
-from torchtrain.dtensors import local
 from torchtrain.models import Llama, LlamaConfig, loss, softmax
 from torchtrain.objectives import NextToken
 from torchtrain.objectives.batch import to_device
 from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms import ParallelDims, data_rank_and_size, dist_sum, parallelize_llama
+from torchtrain.placement import local
 from torchtrain.training.loop import train_step
 
 EVEN = LlamaConfig(dim=64, n_layers=2, n_heads=8, n_kv_heads=4, hidden_dim=96, vocab_size=256)

@@ -18,8 +18,8 @@ from torchtrain import Losses, UserError, load_config, train
 from torchtrain.checkpoint.tensors import model_state
 from torchtrain.cli import main
 from torchtrain.datasets import prepare_corpus, train_batches
-from torchtrain.dtensors import local
 from torchtrain.parallelisms import apply_fsdp, apply_tensor_parallel
+from torchtrain.placement import local
 
 
 class Bigram(nn.Module):

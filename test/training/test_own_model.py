@@ -299,6 +299,9 @@ def test_plan_counts_the_scripts_model_and_offers_only_layouts_that_it_takes(cap
     }
     assert all(row["weights_bytes"] == pytest.approx(2**28 * 32 * 4 / 2, rel=1e-4) for row in layouts)
     assert not any(row["fits"] for row in layouts)
+    # In 4 bits the built-in model would fit, but this one would not.
+    torchtrain.main(["plan", "--gpus=1", "--gpu-type=h100", "--gpu-memory=8", "--lora.rank=2", "--json"], model=wide)
+    assert "nf4" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from torchtrain.addresses import masked_values
-from torchtrain.checkpoint.manifest import Manifest
+from torchtrain.checkpoint.manifest import BASE, Manifest
 from torchtrain.config import JobConfig
 from torchtrain.config.any_shape import Shape
 from torchtrain.config.keys import KEYS, SECTIONS
@@ -106,7 +106,7 @@ def refuse_other_run(
 
     base, source = saved.config.model.init_from, config.model.init_from
     # The frozen base of an adapter is compared by its content.
-    if source is not None and "base" not in saved.inherited and not _same_place(base, source):
+    if source is not None and BASE not in saved.inherited and not _same_place(base, source):
         problems.append(_difference("model.init_from", base, source))
     parent, named = saved.config.checkpoint.branch_from, config.checkpoint.branch_from
     if named is not None and not branch and not _same_place(parent, named):

@@ -129,11 +129,6 @@ def _with_room(write: Callable[[], object], make_room: MakeRoom) -> None:
         write()
 
 
-def _remove(file: Path) -> None:
-    with suppress(OSError):
-        file.unlink()
-
-
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()

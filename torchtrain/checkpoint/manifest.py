@@ -19,7 +19,18 @@ from torchtrain.files import flush
 MANIFEST = "torchtrain.json"
 INDEX = ".metadata"
 TOKENIZER_FOLDER = "tokenizer"
-_PLAIN = ("fingerprints", "files", "inherited", "optimizer", "own_model", "own_objective", "owner", "earlier_readers")
+BASE = "base"  # the key of a frozen base in a manifest's `inherited`
+_PLAIN = (
+    "fingerprints",
+    "files",
+    "inherited",
+    "optimizer",
+    "own_model",
+    "own_objective",
+    "owner",
+    "earlier_readers",
+    "probe",
+)
 # A stored config leaves out its unset keys. They stay unset, even if they have a default by now.
 _UNSET = {key: None for key, info in KEYS.items() if NoneType in get_args(info.annotation)}
 
@@ -64,7 +75,7 @@ class Manifest:
     progress: Progress
     config: JobConfig
     shape: Shape
-    fingerprints: dict[str, str]  # of "tokenizer" and "data"
+    fingerprints: dict[str, str]  # of the tokenizer, each stage's data, and any teacher or reference
     files: dict[str, dict[str, int]] = field(default_factory=dict)
     inherited: dict[str, Any] = field(default_factory=dict)  # what an export needs to know of `model.init_from`
     optimizer: dict[str, Any] = field(default_factory=dict)  # its state that is no tensor
@@ -74,9 +85,9 @@ class Manifest:
     earlier_readers: bool = False  # whether a reader may have been corrected since the data's fingerprints were taken
     probe: dict[str, Any] = field(default_factory=dict)  # what its model computes: see startup/probes.py
 
-    def llama_shape(self, checkpoint: Path) -> Shape:
-        """For the commands that build the model themselves."""
-        if self.own_model:
+    def shape_for(self, checkpoint: Path, *, own_model: bool) -> Shape:
+        """`own_model` says whether the caller has a user's function to build the model with."""
+        if self.own_model and not own_model:
             raise NeedsScript(
                 f"{checkpoint} holds a user's own model, {self.own_model}, which only its script can build. "
                 "Use the script that trained it, ending in torchtrain.main(model=...)."
@@ -90,7 +101,6 @@ class Manifest:
             "config": self.config.model_dump(exclude_none=True),
             "shape": shape_to_json(self.shape),
             **{name: getattr(self, name) for name in _PLAIN},
-            "probe": self.probe,
         }
         return json.dumps(content | {"crc32": _crc_of(content)}, indent=1)
 
@@ -121,7 +131,6 @@ def read_manifest(checkpoint: Path) -> Manifest:
         load_config(overrides=_UNSET | dotted_keys(content["config"])),
         shape_from_json(content["shape"]),
         **{name: content[name] for name in _PLAIN},
-        probe=content.get("probe", {}),
     )
 
 
@@ -157,7 +166,7 @@ def verify_files(
             raise DamagedCheckpoint(f"{checkpoint / name} does not match its checksum")
 
 
-def verify_unloaded(checkpoint: Path, manifest: Manifest, rank: int = 0, size: int = 1) -> None:
+def verify_unloaded(checkpoint: Path, manifest: Manifest, rank: int, size: int) -> None:
     """Check all that loading the tensors does not: every file's size, and the tokenizer's content."""
     for name in sorted(manifest.files)[rank::size]:
         _of_written_size(checkpoint, manifest, name)

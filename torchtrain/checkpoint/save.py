@@ -8,7 +8,6 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
@@ -18,6 +17,7 @@ from torchtrain.checkpoint.staging import HostCopier
 from torchtrain.checkpoint.store import Store
 from torchtrain.checkpoint.tensors import OwnShards, SaveAbandoned, State, TensorWriter
 from torchtrain.config.saving import CheckpointSection
+from torchtrain.datasets import Tokenizer
 from torchtrain.errors import TorchtrainError
 from torchtrain.files import flush
 from torchtrain.runtime.peers import Peers
@@ -28,14 +28,10 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_FINISH = 30.0  # for a background save, when the run's last one waits. A scheduler may allow no more
 
 
-class Saveable(Protocol):
-    def save(self, folder: Path) -> object: ...
-
-
 class Saver:
     """Writes one checkpoint at a time. Every rank makes the same calls."""
 
-    def __init__(self, config: CheckpointSection, store: Store, tokenizer: Saveable, peers: Peers) -> None:
+    def __init__(self, config: CheckpointSection, store: Store, tokenizer: Tokenizer, peers: Peers) -> None:
         self.config, self.store, self.tokenizer = config, store, tokenizer
         self.peers = Peers(peers.timeout)  # the background thread's collectives must not mingle with the loop's
         self._tensors, self._copier = TensorWriter(self.peers), HostCopier()

@@ -65,13 +65,13 @@ def converse(
     messages: Iterable[str],
     sampling: Sampling,
     *,
-    system: str | None = None,
-    tools: Tools | None = None,
-    max_new_tokens: int = 200,
-    device: str = "auto",
-    precision: Precision = "auto",
-    build: BuildModel | None = None,
-    allow_changed_model: bool = False,
+    system: str | None,
+    tools: Tools | None,
+    max_new_tokens: int,
+    device: str,
+    precision: Precision,
+    build: BuildModel | None,
+    allow_changed_model: bool,
 ) -> Iterator[str]:
     """The response to each of the user's `messages`, as it is drawn, and then a line break. Each sees all before it."""
     _check_text(system or "", "--system")

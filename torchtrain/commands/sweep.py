@@ -87,7 +87,7 @@ def _trials(arguments: list[str], over: Sequence[str], n_processes: int | None) 
         folder = shared.dump_folder / _folder_name(parse_flags(flags)[1])
         own = [*arguments, *flags, f"--job.dump_folder={folder}"]
         config = load_config(own)
-        if not Path(os.path.abspath(_store(config).folder)).is_relative_to(os.path.abspath(folder)):
+        if not Path(os.path.abspath(config.checkpoint_folder)).is_relative_to(os.path.abspath(folder)):
             raise UserError(
                 f'with checkpoint.folder = "{config.checkpoint.folder}" all runs would save to one place. '
                 "Name a folder inside job.dump_folder."
@@ -152,12 +152,8 @@ def _outcome(config: JobConfig) -> str | None:
     for key, value in given.items():
         if value != stored.get(key) and not key.startswith(("job.", "parallelism.")):
             return None
-    is_saved = not config.checkpoint.enable or run.step in _store(config).steps()
+    is_saved = not config.checkpoint.enable or run.step in Store(config.checkpoint_folder).steps()
     return run.state if run.state == "diverged" or (run.state == "finished" and is_saved) else None
-
-
-def _store(config: JobConfig) -> Store:
-    return Store(config.dump_folder / Path(config.checkpoint.folder).expanduser())
 
 
 def _launch(trial: Trial, program: list[str]) -> int:

@@ -55,9 +55,7 @@ class ParallelismSection(Section):
     @model_validator(mode="after")
     def _degrees_fit_dp(self) -> Self:
         if self.data_parallel_degree != -1:
-            check_replicas(self.data_parallel_replicate_degree, self.data_parallel_degree)
-            check_context(self.context_parallel_degree, self.data_parallel_degree)
-            check_experts(self.expert_parallel_degree, self.replica_size(self.data_parallel_degree))
+            self.dp_size(self.data_parallel_degree * self.tensor_parallel_degree)
         return self
 
     def dp_size(self, world_size: int) -> int:

@@ -69,7 +69,7 @@ def _manifest_1_to_2(content: dict[str, Any]) -> None:
 
 
 def _manifest_2_to_3(content: dict[str, Any]) -> None:
-    content |= {"own_objective": None, "owner": None}
+    content |= {"own_objective": None, "owner": None, "probe": {}}
     if content["config"]["model"].get("init_from"):  # there is no record of what that was, so take the usual case
         content["inherited"]["published"] = True
     content["earlier_readers"] = True

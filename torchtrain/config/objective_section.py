@@ -40,11 +40,6 @@ class ObjectiveSection(Section):
     )
 
     @property
-    def frozen_model(self) -> str | None:
-        """The name of the second model that the run holds while it trains. DPO's reference is freed before."""
-        return self.teacher
-
-    @property
     def settings(self) -> dict[str, Any]:
         """The name, and the keys that this objective has."""
         return self.model_dump(include={"name", *_KEYS.get(self.name, ())}, exclude_none=True)

@@ -12,7 +12,8 @@ Start at corpus.py, which goes from the names to the samples:
     loader.py     a step -> its sequences, through the run's stages
     batches.py    sequences -> a rank's rows of each global batch
 
-cache.py is the folder that ranks share, and how they divide work through it.
+choices.py wraps corpus.py, to choose the keys that a fine-tuning run leaves unset. cache.py is the folder that ranks
+share, and how they divide work through it.
 """
 
 from torchtrain.datasets.batches import MicroBatch, train_batches, validation_batches

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from torchtrain.config.degrees import ceil_div
 from torchtrain.datasets.cache import key_of
 from torchtrain.datasets.packing import Documents, Packing
 from torchtrain.datasets.sources.remote import is_remote
@@ -167,7 +168,7 @@ class Samples:
         self._masked = [s.packing is not None if mask_documents is None else mask_documents for s in streams]
         self.mask_documents = any(self._masked)
         self.n_tokens = sum(len(s) if s.packing is None else s.packing.counts.tokens for s in streams)
-        self._lengths = [-(-(len(s) - 1) // seq_len) if s.packing is None else len(s.packing) for s in streams]
+        self._lengths = [ceil_div(len(s) - 1, seq_len) if s.packing is None else len(s.packing) for s in streams]
         self._offsets = [0, *accumulate(self._lengths)]
         total = sum(stream.weight or 0 for stream in streams)
         # Whole numbers keep the interleaving exact at any position.

@@ -15,10 +15,10 @@ logger = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 64  # each takes a whole forward pass, with all its collectives
 
 
-def log_samples(run: Run) -> list[str]:
-    """Log and return the greedy text for each of `validation.prompts`. All ranks call this. It changes no state."""
+def log_samples(run: Run) -> None:
+    """Log the greedy text for each of `validation.prompts`. All ranks call this. It changes no state."""
     if not (prompts := run.config.validation.prompts):
-        return []
+        return
     model = for_generation(run.model, run.config.training.seq_len, is_own=bool(run.manifest.own_model))
     tokenizer = run.tokenizer
     stops = stop_ids(tokenizer, run.manifest.inherited.get("generation", {}))
@@ -38,4 +38,3 @@ def log_samples(run: Run) -> list[str]:
         # As JSON, so that each is one line, and no control character reaches the terminal.
         shown = (json.dumps(each, ensure_ascii=False) for each in (prompt, text))
         logger.info(f"step {run.progress.step} sample: {' -> '.join(shown)}")
-    return texts

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torchtrain.config.shape import LlamaConfig
-from torchtrain.dtensors import local
 from torchtrain.models import delta_rule
 from torchtrain.models.attention import Attend, DocumentAttention, Recurrence, scan
 from torchtrain.models.delta_kernels import gated_delta_rule
@@ -18,6 +17,7 @@ from torchtrain.models.feed_forward import recomputed
 from torchtrain.models.initialisation import Normal
 from torchtrain.models.linear import Linear, side_by_side
 from torchtrain.models.norm import RMSNorm
+from torchtrain.placement import local
 
 
 class GatedDeltaNet(nn.Module):

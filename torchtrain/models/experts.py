@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from torchtrain.config.shape import LlamaConfig
-from torchtrain.dtensors import local
 from torchtrain.models.feed_forward import FeedForward, activate, recomputed
 from torchtrain.models.grouped_linear import GroupedLinear
 from torchtrain.models.initialisation import Normal
 from torchtrain.models.nf4 import parameter_counts
 from torchtrain.models.router import Balance, Router
+from torchtrain.placement import local
 
 
 class MixtureOfExperts(nn.Module):

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import register_flop_formula
 
-from torchtrain.dtensors import local
 from torchtrain.models.initialisation import Normal
+from torchtrain.placement import local
 
 
 class GroupedLinear(nn.Module):

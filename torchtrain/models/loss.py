@@ -20,6 +20,7 @@ from torchtrain.config.degrees import ceil_div
 from torchtrain.constants import IGNORE_INDEX
 from torchtrain.errors import UserError
 from torchtrain.models.softmax import CompiledSoftmax, Softmax
+from torchtrain.placement import onto
 from torchtrain.torch_private import is_traced, was_written
 
 # Enough for the matrix products to run at full speed, which on a GPU takes thousands.
@@ -147,8 +148,7 @@ def own_rows(logits: Logits, targets: Tensor) -> tuple[Logits, Tensor, Tensor | 
 def _target_positions(has_target: np.ndarray, device: torch.device) -> Tensor:
     """With a few others, up to a multiple of 8. That aligns the products, and a chunk of 1 would be compiled anew."""
     count = 8 * ceil_div(int(has_target.sum()), 8)
-    index = torch.from_numpy(np.argsort(~has_target.ravel(), kind="stable")[:count])
-    return index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else index.to(device)
+    return onto(np.argsort(~has_target.ravel(), kind="stable")[:count], device)
 
 
 def _like(weight: Tensor, x: Tensor) -> Tensor:

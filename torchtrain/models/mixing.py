@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtrain.dtensors import local
 from torchtrain.models.attention import Recurrence, causal_attention
 from torchtrain.models.language_model import LanguageModel, blocks_of
 from torchtrain.models.llama import Llama
 from torchtrain.models.twin import LENGTH, agree, probe_logits, probe_tokens, twin_of
+from torchtrain.placement import local
 
 _ROUNDING_IN_16_BITS = 0.25  # of the logits' spread
 

@@ -16,10 +16,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from torchtrain.config.degrees import ceil_div
-from torchtrain.dtensors import local
 from torchtrain.errors import import_extra
 from torchtrain.models.grouped_linear import GroupedLinear
 from torchtrain.models.initialisation import Region
+from torchtrain.placement import local
 from torchtrain.torch_private import own_shard, shard_offsets
 
 Read = Callable[[str, Region], Tensor]  # a region of the unquantised weight that has this name

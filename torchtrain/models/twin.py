@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from torchtrain.config.shape import LlamaConfig
-from torchtrain.errors import TorchtrainError, UserError
+from torchtrain.errors import TorchtrainError, UserError, first_line
 from torchtrain.models.language_model import LanguageModel
 from torchtrain.models.llama import new_model
 
@@ -125,7 +125,3 @@ def failed_module(model: torch.nn.Module | None, error: BaseException) -> str:
             found = f"{names[id(module)]} ({type(module).__name__})"
         entry = entry.tb_next
     return found
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".!") or type(error).__name__

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtrain.dtensors import gathered
 from torchtrain.errors import UserError
 from torchtrain.models.language_model import LanguageModel
 from torchtrain.models.loss import Logits
+from torchtrain.placement import gathered
 
 
 class Uncached(nn.Module):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchtrain.constants import IGNORE_INDEX
 from torchtrain.datasets import MicroBatch
 from torchtrain.errors import UserError
+from torchtrain.placement import onto
 from torchtrain.threads import read_ahead
 from torchtrain.torch_private import was_written
 
@@ -39,13 +40,6 @@ class Batch(NamedTuple):
 def to_device(batch: MicroBatch, device: torch.device) -> Batch:
     tokens, targets = onto(batch.tokens, device), onto(batch.targets, device)
     return Batch(tokens, targets, batch.document_starts, HostMask(targets, batch.targets != IGNORE_INDEX), batch)
-
-
-def onto(values: np.ndarray, device: torch.device) -> Tensor:
-    if device.type != "cuda":
-        return torch.from_numpy(values)
-    with torch.cuda.device(device):  # only from pinned memory is the copy queued without waiting
-        return torch.from_numpy(values).pin_memory().to(device, non_blocking=True)
 
 
 def prefetch(

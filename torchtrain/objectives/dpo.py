@@ -12,10 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtrain.config.objective_section import ObjectiveSection
 from torchtrain.models.lora import adapters_off
 from torchtrain.models.loss import Losses
-from torchtrain.objectives.batch import Batch, onto
+from torchtrain.objectives.batch import Batch
 from torchtrain.objectives.pair_rows import PairObjective, Pairs, reports_pairs
 from torchtrain.parallelisms.fsdp import evaluating
 from torchtrain.parallelisms.reductions import all_reduce
+from torchtrain.placement import onto
 
 LogProbs = dict[bytes, list[float]]  # of each pair's two responses, by its digest
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtrain.dtensors import gathered
 from torchtrain.errors import UserError
 from torchtrain.models.loss import Losses, log_probs
 from torchtrain.objectives.batch import Batch
 from torchtrain.parallelisms.context import at_own_positions, count_targets
+from torchtrain.placement import gathered
 
 
 class Objective(ABC):

@@ -17,10 +17,11 @@ from torchtrain.datasets import MicroBatch
 from torchtrain.errors import UserError
 from torchtrain.models import Llama
 from torchtrain.models.attention import DocumentAttention
-from torchtrain.objectives.batch import Batch, onto, to_device
+from torchtrain.objectives.batch import Batch, to_device
 from torchtrain.objectives.objective import Objective, token_log_probs
 from torchtrain.parallelisms.context import context_mesh
 from torchtrain.parallelisms.reductions import all_reduce
+from torchtrain.placement import onto
 
 # Of a row's length. On a GPU it aligns the products, and leaves tensor parallelism few shapes to work out.
 _MULTIPLE = {"cpu": 8, "cuda": 128}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torchtrain.dtensors import local
+from torchtrain.placement import local
 from torchtrain.torch_private import shard_offsets
 
 _ITERATIONS, _A, _B, _C = 5, 3.4445, -4.7750, 2.0315

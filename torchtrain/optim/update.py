@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from torchtrain.config.schema import OptimizerSection
-from torchtrain.dtensors import local
 from torchtrain.errors import UserError
 from torchtrain.optim.balance import Balancer
 from torchtrain.optim.built_in import built_in_optimizers
 from torchtrain.optim.describe import describe_groups
 from torchtrain.optim.stability import LossScale, NormLevel, complete_gradients
 from torchtrain.parallelisms.reductions import global_norm
+from torchtrain.placement import local
 
 
 class Optimizer:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from torchtrain.dtensors import local
+from torchtrain.placement import local
 
 _TOLERANCE = 1e-5  # of a copy's norm: a GPU's kernels need not round alike each time
 

@@ -12,11 +12,11 @@ from torch.distributed.tensor import Shard
 
 from torchtrain.config.degrees import check_replicas
 from torchtrain.config.schema import Precision
-from torchtrain.dtensors import local
 from torchtrain.models.experts import stacked_parameters
 from torchtrain.models.nf4 import is_nf4
 from torchtrain.parallelisms.adapting import adapt_once
 from torchtrain.parallelisms.mesh import axis
+from torchtrain.placement import local
 from torchtrain.runtime.device import compute_dtype
 from torchtrain.torch_private import fsdp_placements, split_axis
 

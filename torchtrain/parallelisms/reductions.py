@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from torchtrain.dtensors import local
+from torchtrain.placement import local
 
 
 def dist_sum(x: float | Tensor, mesh: DeviceMesh) -> float:

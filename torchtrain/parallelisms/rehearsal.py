@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchtrain.errors import TorchtrainError, UserError
+from torchtrain.errors import TorchtrainError, UserError, first_line
 from torchtrain.models import LanguageModel, LlamaConfig
 from torchtrain.models.attention import causal_attention
-from torchtrain.models.twin import LENGTH, ROWS, agree, failed_module, first_line, probe_tokens, twin_of
+from torchtrain.models.twin import LENGTH, ROWS, agree, failed_module, probe_tokens, twin_of
 from torchtrain.parallelisms.tensor_parallel import apply_tp_styles
 from torchtrain.torch_private import pretended_axis
 

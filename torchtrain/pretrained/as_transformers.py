@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchtrain.config.any_shape import Shape, TransformersShape
-from torchtrain.errors import UserError, import_extra
+from torchtrain.errors import UserError, first_line, import_extra
 from torchtrain.models.stock import computes_as_stock
-from torchtrain.models.twin import LENGTH, agree, first_line, probe_logits, probe_tokens, twin_of, twin_shape
+from torchtrain.models.twin import LENGTH, agree, probe_logits, probe_tokens, twin_of, twin_shape
 from torchtrain.pretrained.config_json import config_json
 from torchtrain.pretrained.model_files import CONFIG, write_json
 from torchtrain.pretrained.weight_files import write_weights

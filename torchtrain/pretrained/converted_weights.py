@@ -5,8 +5,8 @@ Those tables are private to transformers, and no other file uses them.
 
 import copy
 import re
-import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,9 @@ from torchtrain.config.any_shape import TransformersShape
 from torchtrain.errors import UserError
 from torchtrain.models.backend.net import new_net, quietly, reason
 from torchtrain.models.backend.proof import proven_model
-from torchtrain.models.initialisation import Region, fill_shards
-from torchtrain.pretrained.model_files import CONFIG, INDEX, WEIGHTS, read_json, write_json
-from torchtrain.pretrained.weight_files import opened, refuse_not_finite, weight_files
+from torchtrain.models.initialisation import Region
+from torchtrain.pretrained.model_files import CONFIG, read_json
+from torchtrain.pretrained.weight_files import opened, refuse_not_finite, weight_files, write_shards
 
 # What older versions stored and all now compute, and the layers that predict further tokens.
 _UNUSED = (r"inv_freq$", r"position_ids$", r"\.(masked_bias|causal_mask)$", r"(attn|attention)\.bias$", r"(^|\.)mtp\.")
@@ -99,12 +99,6 @@ class ConvertedWeights:
                 "Copy the model again, or use its unquantised release."
             )
 
-    def load_into(self, state: dict[str, Tensor]) -> None:
-        wanted, given = ({(name, x.shape) for name, x in each.items()} for each in (model_state(self._model), state))
-        if faults := listed("differ in", {name for name, _ in wanted ^ given}):
-            raise UserError(f"the model and {self.folder} {faults[0]}. Load it into a model of that shape.")
-        fill_shards(state.items(), self.read)
-
     def read(self, name: str, region: Region = ()) -> Tensor:
         """One region of one of our tensors."""
         stored = [each for each in self._model.hf_names_of(name) if each in self._plain or each in self._converted]
@@ -152,7 +146,6 @@ def write_converted(
     shard_bytes: int,
 ) -> None:
     """As `write_weights`, in the layout of `save_pretrained`. A block is never split, and buffers keep their types."""
-    from safetensors.torch import save_file
     from transformers.core_model_loading import revert_weight_conversion
 
     model, net = proven_model(shape), new_net(shape)
@@ -162,26 +155,21 @@ def write_converted(
         part = name.split(".")[1] if name.startswith("layers.") else name.partition(".")[0]
         parts.setdefault(part, {})[name] = x.to(dtype) if name in parameters else x
     shards: list[dict[str, Tensor]] = []
-    room = total = 0
+    room = 0
     for tensors in parts.values():
         size = sum(x.nbytes for x in tensors.values())
         if size > room:
             shards.append({})
             room = shard_bytes
         shards[-1] |= tensors
-        room, total = room - size, total + size
-    places: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS)
+        room -= size
+
+    def filled(shard: dict[str, Tensor]) -> dict[str, Tensor]:
         tensors = {name: torch.empty_like(x, device="cpu") for name, x in shard.items()}
         fill(tensors)
         refuse_not_finite({name: x for name, x in tensors.items() if name in parameters})
         tensors = {model.hf_name(name): x.T if model.is_transposed(name) else x for name, x in tensors.items()}
         with quietly():
-            tensors = {name: x.contiguous() for name, x in revert_weight_conversion(net, tensors).items()}
-        save_file(tensors, path, metadata={"format": "pt"})
-        shutil.copymode(folder / CONFIG, path)  # safetensors ignores the umask
-        places |= dict.fromkeys(tensors, path.name)
-        del tensors
-    if len(shards) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+            return {name: x.contiguous() for name, x in revert_weight_conversion(net, tensors).items()}
+
+    write_shards(folder, [partial(filled, shard) for shard in shards])

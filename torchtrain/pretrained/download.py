@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from torchtrain.errors import UserError
 from torchtrain.hub import Address, answer_in
 from torchtrain.pretrained.backend_choice import read_shape
@@ -19,15 +21,11 @@ from torchtrain.pretrained.model_files import (
 from torchtrain.pretrained.weight_files import no_safetensors, weight_files
 
 
-def _no_bar() -> type:
+class _NoBar(tqdm):
     """The client's bars would show even when all is cached."""
-    from tqdm import tqdm
 
-    class NoBar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    return NoBar
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def cached_folder(name: str) -> Path | None:
@@ -52,7 +50,7 @@ def download_model(name: str, *, weights: bool) -> Path:
     client, repo = address.client, address.repo
     with address.explained():
         small = client.snapshot_download(
-            repo, revision=_revision(address), allow_patterns=[*SMALL_FILES, ADAPTER_CONFIG], tqdm_class=_no_bar()
+            repo, revision=_revision(address), allow_patterns=[*SMALL_FILES, ADAPTER_CONFIG], tqdm_class=_NoBar
         )
     folder = Path(small)
     is_adapter = (folder / ADAPTER_CONFIG).exists()

@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchtrain.checkpoint.manifest import Manifest
+from torchtrain.checkpoint.manifest import BASE, Manifest
 from torchtrain.datasets.sources.downloads import is_hub_name
 from torchtrain.hub import Address
 
-BASE = "base"  # its key in a manifest's `inherited`
 _VALUES_AT_ONCE = 1 << 24
 
 

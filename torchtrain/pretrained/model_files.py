@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from torchtrain.datasets.tokenizer.settings import MORE_TEMPLATES
 from torchtrain.errors import UserError
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -15,11 +16,10 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 MERGED_INTO = "adapters_merged_into"  # a key of ours in config.json
 
 _TOKENIZER_FILES = [TOKENIZER, SENTENCEPIECE, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE]
-_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR_FILES = [PROCESSOR_TEMPLATE, *(f"{kind}processor_config.json" for kind in ("", "pre", "video_pre"))]
 # All but the weights.
-SMALL_FILES = [CONFIG, GENERATION_CONFIG, INDEX, *_TOKENIZER_FILES, _MORE_TEMPLATES, *PROCESSOR_FILES]
+SMALL_FILES = [CONFIG, GENERATION_CONFIG, INDEX, *_TOKENIZER_FILES, f"{MORE_TEMPLATES}/*.jinja", *PROCESSOR_FILES]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import Tensor
 
 from torchtrain.config.shape import LlamaConfig
@@ -27,7 +26,7 @@ from torchtrain.pretrained.peft_adapters import (
     turned_for_peft,
 )
 from torchtrain.pretrained.tensor_names import WITHIN_MULTIMODAL, Layout, StoredTensor
-from torchtrain.pretrained.weight_files import refuse_not_finite
+from torchtrain.pretrained.weight_files import refuse_not_finite, save_tensors
 
 _MERGED = "Export it merged, without --adapter."
 
@@ -88,7 +87,7 @@ def write_adapter(source: ModelSource, folder: Path, dtype: torch.dtype) -> None
     if with_rows:
         settings["trainable_token_indices"] = {module.rpartition(".")[2]: adapters.token_rows for module in with_rows}
     write_json(folder / ADAPTER_CONFIG, settings)
-    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    save_tensors(tensors, folder / ADAPTER_WEIGHTS)
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)  # safetensors ignores the umask
 
 

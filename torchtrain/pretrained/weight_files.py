@@ -4,9 +4,9 @@ safetensors is imported where it is used, since training from scratch does not n
 """
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torchtrain.checkpoint.tensors import listed
 from torchtrain.config.families import FAMILIES
 from torchtrain.config.shape import LlamaConfig
 from torchtrain.errors import UserError
-from torchtrain.models.initialisation import Region, fill_shards
+from torchtrain.models.initialisation import Region
 from torchtrain.pretrained.model_files import CONFIG, INDEX, WEIGHTS, read_json, write_json
 from torchtrain.pretrained.tensor_names import EMBEDDING, HEAD, Layout, StoredTensor, stored_as
 
@@ -51,12 +51,6 @@ class Weights:
                 f"{folder} {', and '.join(faults)}, so it is not the model that its {CONFIG} describes. "
                 "Copy the model again, or use its unquantised release."
             )
-
-    def load_into(self, state: dict[str, Tensor]) -> None:
-        unlike = {name for name, _ in self.sizes.items() ^ {(name, x.shape) for name, x in state.items()}}
-        if faults := listed("differ in", unlike):
-            raise UserError(f"the model and {self.folder} {faults[0]}. Load it into a model of that shape.")
-        fill_shards(state.items(), self.read)
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         """One region of one of our parameters. The files are mapped, so no more than that is read."""
@@ -129,7 +123,7 @@ def write_weights(
     layout: Layout | None = None,
     untouched: dict[str, Tensor] | None = None,
 ) -> None:
-    """One shard at a time is made, filled by `fill` under our names, written and dropped. `untouched` come last."""
+    """`fill` gets one shard's tensors at a time, under our names. `untouched` come last."""
     stored = stored_as(shape, layout)
     shards: list[list[str]] = []
     room = 0
@@ -141,13 +135,18 @@ def write_weights(
             room = shard_bytes
         shards[-1].append(name)
         room -= size
-    n_files = len(shards) + bool(untouched)
+    makers = [partial(_filled, {name: stored[name] for name in shard}, fill, dtype) for shard in shards]
+    write_shards(folder, [*makers, untouched.copy] if untouched else makers)
+
+
+def write_shards(folder: Path, makers: Sequence[Callable[[], dict[str, Tensor]]]) -> None:
+    """Each of `makers` gives one file's tensors, which are dropped before the next are made."""
+    n_files = len(makers)
     files = [f"model-{i + 1:05}-of-{n_files:05}.safetensors" for i in range(n_files)] if n_files > 1 else [WEIGHTS]
     places: dict[str, str] = {}
     total = 0
-    for i, file in enumerate(files):
-        tensors = _filled({name: stored[name] for name in shards[i]}, fill, dtype) if i < len(shards) else untouched
-        assert tensors
+    for file, make in zip(files, makers, strict=True):
+        tensors = make()
         save_tensors(tensors, folder / file)
         shutil.copymode(folder / CONFIG, folder / file)  # safetensors ignores the umask, and lets only the owner read
         places |= dict.fromkeys(tensors, file)

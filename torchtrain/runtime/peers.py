@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtrain.errors import TorchtrainError, UserError
+from torchtrain.errors import TorchtrainError, UserError, first_line
 from torchtrain.runtime.environment import Ranks
 from torchtrain.runtime.network import allow_many_sockets, choose_gloo_interface
 from torchtrain.runtime.program import wanted_traceback
@@ -178,7 +178,7 @@ def _explaining_absence(ranks: Ranks, timeout: timedelta) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         if not any(words in reason.lower() for words in ("timeout", "timed out")):
             raise
         raise TorchtrainError(

@@ -165,3 +165,13 @@ def _die_with_launcher(launcher: int) -> None:
     while os.getppid() == launcher:
         time.sleep(0.1)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextmanager
+def term_as_interrupt() -> Iterator[None]:
+    """SIGTERM acts as Ctrl-C, so that a command which is cancelled removes its scratch files."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

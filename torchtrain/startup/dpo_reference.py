@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchtrain.checkpoint.manifest import DamagedCheckpoint, read_verified
+from torchtrain.checkpoint.manifest import BASE, DamagedCheckpoint, read_verified
 from torchtrain.config.degrees import ceil_div
 from torchtrain.datasets import MicroBatch, Samples
 from torchtrain.errors import UserError
@@ -24,7 +24,7 @@ from torchtrain.objectives.dpo import LogProbs
 from torchtrain.objectives.pair_rows import Pairs
 from torchtrain.parallelisms import data_rank_and_size
 from torchtrain.parallelisms.fsdp import evaluating
-from torchtrain.pretrained.frozen_base import BASE, BaseRecord
+from torchtrain.pretrained.frozen_base import BaseRecord
 from torchtrain.pretrained.model_source import open_base
 from torchtrain.pretrained.saved_adapters import STARTED_AS_BASE, token_rows_of
 from torchtrain.runtime.peers import Peers

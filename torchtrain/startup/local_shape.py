@@ -33,7 +33,7 @@ def _shape_of(name: str, backend: str, own_model: bool) -> Shape:
     try:
         if checkpoint := checkpoint_at(place):
             manifest = read_manifest(checkpoint)
-            return manifest.shape if own_model else manifest.llama_shape(checkpoint)
+            return manifest.shape_for(checkpoint, own_model=own_model)
         if is_adapter_folder(place):
             return _adapters_in(place, backend).shape
         if (place / CONFIG).exists():

@@ -98,7 +98,7 @@ def fit_memory(
     if not unset:
         return config
     room = _USABLE * min(peers.gather(_free_bytes(device)))
-    if name := config.objective.frozen_model:  # which is loaded later
+    if name := config.objective.teacher:  # which is loaded later. DPO's reference is freed before the first step
         room -= _frozen_bytes(new_model(teacher or open_source(name, peers).shape), config, dp, device.type)
     estimate, training = MemoryEstimate(config, shape, dp, device.type), config.training
     cp = config.parallelism.context_parallel_degree

@@ -96,7 +96,7 @@ def model_shape(config: JobConfig, origin: Origin, *, own_model: bool) -> Shape:
     section, found = config.model, origin.found
     if found is None:
         return shape_of_source(section, origin.source.shape) if origin.source else section.shape()
-    base = found.manifest.shape if own_model else found.manifest.llama_shape(found.path)
+    base = found.manifest.shape_for(found.path, own_model=own_model)
     saved = found.manifest.config.model
     # The run keeps its shape even if its flavour has come to mean another.
     is_same_start = section.init_from or (section.name, section.flavor) == (saved.name, saved.flavor)

@@ -151,7 +151,9 @@ def start_run(
         yield run
 
 
-def make_optimizer(model: nn.Module, config: JobConfig, device: torch.device, make: MakeOptimizers | None) -> Optimizer:
+def make_optimizer(
+    model: nn.Module, config: JobConfig, device: torch.device, make: MakeOptimizers | None = None
+) -> Optimizer:
     optimizers = make(model, config) if make else None
     if make and not isinstance(optimizers, Sequence):
         raise UserError(f"the function that makes the optimizers returned {type(optimizers).__name__}, not a list.")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchtrain.checkpoint.manifest import Manifest
+from torchtrain.checkpoint.manifest import BASE, Manifest
 from torchtrain.checkpoint.tensors import SavedTensors, model_state
 from torchtrain.config import JobConfig
 from torchtrain.config.any_shape import Shape
@@ -23,7 +23,7 @@ from torchtrain.models.nf4 import is_nf4, load_nf4, nf4_layers
 from torchtrain.models.token_rows import UPDATE
 from torchtrain.optim.built_in import refuse_other_state
 from torchtrain.optim.update import Optimizer
-from torchtrain.pretrained.frozen_base import BASE, BaseRecord
+from torchtrain.pretrained.frozen_base import BaseRecord
 from torchtrain.pretrained.model_source import ModelSource, keep_base, open_base
 from torchtrain.pretrained.model_source.interface import together
 from torchtrain.pretrained.saved_adapters import QUANTISED, STARTED_AS_BASE, token_rows_of

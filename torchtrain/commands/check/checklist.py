@@ -3,12 +3,10 @@
 import json
 import os
 import pickle
-import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +20,7 @@ from torchtrain.config.flags import parse_flags
 from torchtrain.errors import TorchtrainError, UserError
 from torchtrain.launch.script import Script
 from torchtrain.runtime.malloc import malloc_variables
+from torchtrain.runtime.program import term_as_interrupt
 
 _SECONDS_A_RANK = 0.5  # on top of each limit, since a large job takes minutes to connect
 
@@ -78,7 +77,7 @@ def check(
     if gpus and not has_config:
         raise UserError("--gpus is the size of the job that a CONFIG describes. Name one, or use --nproc.")
     os.environ.update(malloc_variables())
-    with _term_as_interrupt(), tempfile.TemporaryDirectory(prefix="torchtrain-check-") as logs:
+    with term_as_interrupt(), tempfile.TemporaryDirectory(prefix="torchtrain-check-") as logs:
         pool = ProcessPool(config.job.device, n_processes, Path(logs))
         chosen, results = _choose(parts(pool), only, pool), []
         with scratch_folder(config, pool) as scratch:
@@ -106,16 +105,6 @@ def _for_other_processes(script: Script) -> Script:
             f"check runs your functions in other processes, so define them at the top level of a file: {error}."
         ) from None
     return needed
-
-
-@contextmanager
-def _term_as_interrupt() -> Iterator[None]:
-    """So that a job that is cancelled removes its scratch folder."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _choose(everything: list[CheckPart], only: Sequence[str], pool: ProcessPool) -> list[CheckPart]:

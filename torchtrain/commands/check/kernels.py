@@ -30,13 +30,13 @@ from torchtrain.training.loop import train
 _LOSS = {"cpu": (70, 32), "cuda": (loss.CHUNK_TOKENS["cuda"] + 1000, 2048)}
 _ATTENTION = {"cpu": (2, 200, 4, 2, 16), "cuda": (2, 4096, 32, 8, 128)}
 _BLOCK: dict[str, Keys] = {
-    "cpu": {"model__dim": 64, "model__n_heads": 4, "model__n_kv_heads": 2, "model__hidden_dim": 96},
-    "cuda": {"model__flavor": "llama3-1B", "model__vocab_size": 32000, "training__seq_len": 2048},
+    "cpu": {"model.dim": 64, "model.n_heads": 4, "model.n_kv_heads": 2, "model.hidden_dim": 96},
+    "cuda": {"model.flavor": "llama3-1B", "model.vocab_size": 32000, "training.seq_len": 2048},
 }
 # Each token takes every expert, so that rounding changes no route.
 LAYERS: dict[str, Keys] = {
-    "experts": {"model__n_experts": 4, "model__experts_per_token": 4, "model__expert_dim": 128},
-    "Gated DeltaNet": {"model__mixer_pattern": "D", "model__delta_key_heads": 2, "model__delta_value_heads": 4},
+    "experts": {"model.n_experts": 4, "model.experts_per_token": 4, "model.expert_dim": 128},
+    "Gated DeltaNet": {"model.mixer_pattern": "D", "model.delta_key_heads": 2, "model.delta_value_heads": 4},
 }
 # The error's norm against the tensor's. One rounding to bfloat16 makes 0.002, and a block has dozens in a row.
 _TOLERANCE, _BLOCK_TOLERANCE = 0.015, 0.05
@@ -63,7 +63,7 @@ def compiled_block(subject: Subject) -> str:
     kind = subject.pool.device
     if kind == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
         raise Skipped("no C++ compiler, which training.compile needs on a CPU. Install g++, or set CXX")
-    return _judge_block(subject, {"training__compile": True})
+    return _judge_block(subject, {"training.compile": True})
 
 
 def other_layer(name: str, subject: Subject) -> str:
@@ -71,13 +71,13 @@ def other_layer(name: str, subject: Subject) -> str:
 
 
 def _judge_block(subject: Subject, keys: Keys) -> str:
-    config = subject.new_run(**{"model__vocab_size": 512, "model__n_layers": 1} | _BLOCK[subject.pool.device] | keys)
+    config = subject.new_run({"model.vocab_size": 512, "model.n_layers": 1} | _BLOCK[subject.pool.device] | keys)
     return _judge(subject.pool.run_alone(_block_errors, config), _BLOCK_TOLERANCE)
 
 
 def no_host_sync(subject: Subject) -> str:
-    keys = {"training__steps": 4, "metrics__log_freq": 4, "data__mask_documents": True, "training__micro_batch_size": 4}
-    config = subject.new_run(**_BLOCK["cpu"] | keys)
+    keys = {"training.steps": 4, "metrics.log_freq": 4, "data.mask_documents": True, "training.micro_batch_size": 4}
+    config = subject.new_run(_BLOCK["cpu"] | keys)
     operators, reads = subject.pool.run_alone(_watch_a_step, config)
     if reads:
         raise Failed(f"a step that logs nothing waits for the device, in {', '.join(reads)}")

@@ -49,7 +49,7 @@ def _by_data(config: JobConfig, is_own: bool) -> tuple[JobConfig, list[str]]:
 def _by_device(config: JobConfig, is_own: bool, n_ranks: int, kind: str) -> JobConfig:
     if "optimizer.lr" not in assumed_values(JobConfig(model=config.model), own_model=is_own):  # not published
         return config
-    name, dp = config.objective.frozen_model, ceil_div(n_ranks, config.parallelism.tensor_parallel_degree)
+    name, dp = config.objective.teacher, ceil_div(n_ranks, config.parallelism.tensor_parallel_degree)
     teacher = local_shape(JobConfig(model=ModelSection(init_from=name))) if name else None
     with joined(kind) as (device, peers):
         fitted = config.replace({"parallelism": config.parallelism.fitted(n_ranks)[0]})

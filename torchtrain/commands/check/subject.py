@@ -1,7 +1,6 @@
 """What the parts of the check work with: the ranks, the user's config, and a scratch folder with a little data."""
 
 import io
-import json
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -38,8 +37,8 @@ class Subject:
     script: Script  # the user's own model, objective and optimizers, if any
     known: dict[str, Any] = field(default_factory=dict)  # what earlier parts have found
 
-    def keys(self, **more: Any) -> Keys:
-        """For a new run on the scratch data. `training__steps=5` sets training.steps."""
+    def keys(self, more: Keys) -> Keys:
+        """For a new run on the scratch data."""
         name = self.known["runs"] = self.known.get("runs", 0) + 1
         keys = {
             "job.dump_folder": str(self.scratch / f"run-{name}"),
@@ -50,10 +49,10 @@ class Subject:
             "data.cache_folder": str(self.scratch / "cache"),
             "checkpoint.enable": False,
         }
-        return keys | {key.replace("__", "."): value for key, value in more.items()}
+        return keys | more
 
-    def new_run(self, **more: Any) -> JobConfig:
-        return load_config(overrides=self.keys(**more))
+    def new_run(self, more: Keys) -> JobConfig:
+        return load_config(overrides=self.keys(more))
 
 
 @contextmanager
@@ -83,13 +82,6 @@ def write_data(scratch: Path) -> None:
         replace_bytes(scratch / "tokens.npy", array.getvalue())
     except OSError as error:
         raise UserError(f"cannot write to {scratch.parent}: {error.strerror}. Set --job.dump_folder.") from None
-
-
-def logged_rows(config: JobConfig) -> list[dict[str, Any]]:
-    """A finished run's metrics, on the rank that wrote them."""
-    if Ranks.from_environment().rank > 0:
-        return []
-    return [json.loads(line) for line in (config.dump_folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def own_device(kind: str) -> torch.device:

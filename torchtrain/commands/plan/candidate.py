@@ -1,13 +1,12 @@
 """One way to lay a job out on its ranks."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
 from torchtrain.commands.plan.own_workload import OwnWorkload
 from torchtrain.commands.plan.workload import Workload
 from torchtrain.config import JobConfig
-from torchtrain.config.degrees import ceil_div, check_experts, divisors
+from torchtrain.config.degrees import ceil_div, check_experts
 from torchtrain.config.schema import ActivationCheckpoint
 from torchtrain.config.stages import largest_stage
 from torchtrain.parallelisms.expert_parallel import refuse_unused_degree
@@ -30,10 +29,10 @@ class Candidate:
     @classmethod
     def of(cls, config: JobConfig, n_ranks: int, device: str = "cuda", build: BuildModel | None = None) -> Self:
         """The config's largest stage, with replicas, cp and ep lowered as in training. Training may refuse its mesh."""
-        degrees = config.parallelism
-        dp = ceil_div(n_ranks, degrees.tensor_parallel_degree)
-        cp = _lowered(degrees.context_parallel_degree, dp)
-        replicas = _lowered(degrees.data_parallel_replicate_degree, dp)
+        tp = config.parallelism.tensor_parallel_degree
+        dp = ceil_div(n_ranks, tp)
+        degrees, _ = config.parallelism.replace({"data_parallel_degree": -1}).fitted(dp * tp)
+        cp = degrees.context_parallel_degree
         stage = largest_stage(config, dp // cp)
         if stage.training.precision == "auto":
             stage = stage.replace({"training.precision": "bfloat16"})
@@ -43,10 +42,10 @@ class Candidate:
             batch_size=batch_size,
             first_batch_size=config.training.sequences_a_step(dp // cp),
             dp=dp,
-            tp=degrees.tensor_parallel_degree,
+            tp=tp,
             cp=cp,
-            ep=math.gcd(degrees.expert_parallel_degree, dp // replicas * degrees.tensor_parallel_degree),
-            replicas=replicas,
+            ep=degrees.expert_parallel_degree,
+            replicas=degrees.data_parallel_replicate_degree,
             activation_checkpoint=stage.training.activation_checkpoint,
             rows=1,
         ).with_micro_batch(stage.training.micro_batch_size or batch_size)
@@ -114,7 +113,3 @@ class Candidate:
         check_experts(self.ep, self.shards * self.tp, self.workload.n_experts)
         if not (self.workload.n_experts or self.workload.frozen):
             refuse_unused_degree(self.ep)
-
-
-def _lowered(degree: int, dp: int) -> int:
-    return max(divisor for divisor in divisors(dp) if divisor <= degree)

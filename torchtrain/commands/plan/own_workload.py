@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtrain.commands.plan.workload import Workload
 from torchtrain.config import JobConfig
 from torchtrain.config.degrees import ParallelismSection
-from torchtrain.errors import TorchtrainError, UserError
+from torchtrain.errors import TorchtrainError, UserError, first_line
 from torchtrain.models.language_model import blocks_of
 from torchtrain.parallelisms import ParallelDims
 from torchtrain.startup.honoured import precision_of
@@ -52,11 +52,10 @@ class OwnWorkload(Workload):
         except TorchtrainError:
             raise
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise UserError(
                 "to plan its memory, your model is built on the meta device, and computes the next-token loss on "
                 "tensors that have no values. That failed: "
-                f"{type(error).__name__}: {reason}."
+                f"{type(error).__name__}: {first_line(error)}."
             ) from error
 
     def check_mesh(self, dp: int, tp: int, cp: int) -> None:

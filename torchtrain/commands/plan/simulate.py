@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from torchtrain.commands.plan.candidate import Candidate
 from torchtrain.commands.plan.measure import FakeFloats, Measurement, Span, replaced
 from torchtrain.commands.plan.own_workload import OwnWorkload
-from torchtrain.commands.plan.workload import Workload, optimizer_of, with_patterns_for
+from torchtrain.commands.plan.workload import Workload, with_patterns_for
 from torchtrain.config.degrees import ceil_div
 from torchtrain.models import LanguageModel, attention, loss, new_model
 from torchtrain.models.language_model import blocks_of
@@ -28,6 +28,7 @@ from torchtrain.parallelisms import ParallelDims
 from torchtrain.startup.build import shard_frozen, shard_model
 from torchtrain.startup.make_objective import make_objective
 from torchtrain.startup.own_model import to_empty
+from torchtrain.startup.run import make_optimizer
 from torchtrain.torch_private import fake_process_group, fused_norm_on_cpu, own_shard, tree_leaves
 from torchtrain.training.loop import train_step
 
@@ -84,7 +85,7 @@ def simulate(candidates: Sequence[Candidate], rank: int = 0, *, whole: bool = Fa
             objective = DPO(
                 config.objective, defaultdict(lambda: [0.0, 0.0]), not (own or workload.config.training.compile)
             )
-        optimizer = optimizer_of(to_empty(model, "cpu"), config)
+        optimizer = make_optimizer(to_empty(model, "cpu"), config, torch.device("cpu"))
         for candidate in candidates:
             batches = [_fake_batch(candidate)] * (candidate.n_micro_batches if whole else 1)
             if len(batches) < candidate.n_micro_batches:

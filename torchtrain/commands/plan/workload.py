@@ -13,11 +13,10 @@ from torchtrain.errors import UserError
 from torchtrain.models import LanguageModel, new_model
 from torchtrain.models.experts import stacked_parameters
 from torchtrain.models.lora import named_by
-from torchtrain.optim.balance import balancer_for
 from torchtrain.optim.muon import Muon
-from torchtrain.optim.update import Optimizer
 from torchtrain.startup.build import adapt
 from torchtrain.startup.local_shape import local_shape
+from torchtrain.startup.run import make_optimizer
 
 
 class Workload:
@@ -33,7 +32,7 @@ class Workload:
         self.product_flops = flops_per_token(1)  # one token attends to next to nothing
         self.attention_flops = flops_per_token(self.seq_len) - self.product_flops
 
-        optimizer = optimizer_of(self.model, self.config)
+        optimizer = make_optimizer(self.model, self.config, torch.device("cpu"))
         muons = [each for each in optimizer.optimizers if isinstance(each, Muon)]
         self.muon_matrices = [p.shape for each in muons for p in each.matrices]
         moments = sum(x.nbytes for state in optimizer.state_dict()["state"].values() for x in state.values() if x.ndim)
@@ -44,7 +43,7 @@ class Workload:
 
         self._choose_stand_ins()
         self.frozen: Workload | None = None  # a teacher
-        if name := config.objective.frozen_model:
+        if name := config.objective.teacher:
             alone = JobConfig(model=ModelSection(init_from=name), training=config.training)
             self.frozen = Workload(alone, device)
 
@@ -70,18 +69,6 @@ class Workload:
         self.model.check_mesh(dp, tp, cp)
         if self.frozen:
             self.frozen.check_mesh(dp, tp, cp)
-
-
-def optimizer_of(model: nn.Module, config: JobConfig) -> Optimizer:
-    max_norm, dtype = config.training.max_norm, getattr(torch, config.training.precision)
-    return Optimizer(
-        model,
-        config.optimizer,
-        max_norm=max_norm,
-        scale_loss=dtype == torch.float16,
-        dtype=dtype,
-        balancer=balancer_for(model, config),
-    )
 
 
 def with_patterns_for(model: nn.Module, config: JobConfig) -> JobConfig:

@@ -5,6 +5,6 @@
     records.py                     a row -> a Record: a text, a conversation or token ids
 
 examples.py, turns.py and tool_calls.py read a conversation, pairs.py two, and token_ids.py ids. field_names.py lists
-the names of the fields, and unused.py refuses those that would be lost.
+the names of the fields, fields.py reads their values, and unused.py refuses those that would be lost.
 faults.py has BadRecord, which any step may give, and the tally of what was left out.
 """

@@ -28,7 +28,7 @@ def files_of_split(files: list[str], subsets: Sequence[Subset], split: str, repo
         names = ", ".join(str(subset.get("config_name")) for subset in subsets[:10])
         raise UserError(f"{repo} has several subsets ({names}). {mend}.")
     splits = _splits(files, (default or subsets or [{}])[0])
-    names_found = _names_for(split, splits) or (_names_for("test", splits) if split == "validation" else [])
+    names_found = _names_for(split, splits)
     if len(names_found) > 1:
         raise UserError(f"{repo} has several splits that could be meant ({', '.join(names_found)}). {mend}.")
     chosen = splits[names_found[0]] if names_found else []
@@ -48,7 +48,7 @@ def saved_data_sets(paths: Sequence[str], name: str, key: str) -> list[str]:
     wanted, unwanted = "validation" if key == "validation.dataset" else "train", set()
     for top in (folder for folder, base in names.values() if base == "dataset_dict.json"):
         splits = {posixpath.basename(folder): [folder] for folder in sorted(saved) if posixpath.dirname(folder) == top}
-        chosen = _names_for(wanted, splits) or (_names_for("test", splits) if wanted == "validation" else [])
+        chosen = _names_for(wanted, splits)
         if splits and len(chosen) != 1:
             raise UserError(f"{top} has the splits {', '.join(splits)}. Set {key} to the folder of the one to read.")
         if len(splits) > 1:
@@ -143,6 +143,8 @@ def _names_for(split: str, splits: Mapping[str, list[str]]) -> list[str]:
     if split in splits:
         return [split]
     alike = [name for name in splits if split_of(name) == split]
+    if split == "validation" and not alike:
+        return _names_for("test", splits)
     return list(splits) if split == "train" and not any(map(split_of, splits)) else alike
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from torchtrain.config.degrees import ceil_div
 from torchtrain.datasets.cache import CODE_KEY, Cache, key_of, remembered
 from torchtrain.datasets.progress_bar import ProgressBar
 from torchtrain.datasets.readers.faults import LFS_POINTER
@@ -135,7 +136,7 @@ def _locate_ids(file: DataFile, dtype: str | None, vocab_size: int) -> tuple[int
             if dtype is None and (vocab_size > 2**16 or (halves[::2].any() and not halves[1::2].any())):
                 raise UserError(f'{file.path} may hold 32-bit ids. Set data.token_dtype to "uint32" or "uint16".')
             offset, dtype = 0, "<u4" if dtype == "uint32" else "<u2"
-            n_tokens = -(-file.size // np.dtype(dtype).itemsize)
+            n_tokens = ceil_div(file.size, np.dtype(dtype).itemsize)
     if file.size < offset + n_tokens * np.dtype(dtype).itemsize:
         raise UserError(f"{file.path} is truncated: it ends before the last of its {n_tokens:,} ids. Fetch it again.")
     return offset, dtype, n_tokens

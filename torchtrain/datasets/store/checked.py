@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchtrain.config.degrees import ceil_div
 from torchtrain.datasets.store.shards import Damaged, read_exactly
 from torchtrain.files import replace_bytes
 
@@ -33,7 +34,7 @@ class CheckedFile:
 
     def read(self, start: int, stop: int) -> bytes:
         """Offsets count from `begin`."""
-        first, last = start // _BLOCK_BYTES, -(-stop // _BLOCK_BYTES)
+        first, last = start // _BLOCK_BYTES, ceil_div(stop, _BLOCK_BYTES)
         offset = first * _BLOCK_BYTES
         content = read_exactly(self.path, self.begin + offset, min(self.begin + last * _BLOCK_BYTES, self.end))
         found = block_sums(content)

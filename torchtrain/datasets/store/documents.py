@@ -20,29 +20,26 @@ from torchtrain.datasets.tokenizer import Tokenizer
 from torchtrain.datasets.tokenizer.chat import SPELT_OUT
 
 
-def segments_of(
-    files: Iterable[DataFile], reader: Reader, tokenizer: Tokenizer, layout: LayoutCheck
-) -> Iterator[Segment]:
-    for file in files:
-        text: _Text | None = None  # it ends once the next record shows that it does not go on
-        for record in reader.records(file):
-            if reader.options.parse_special_tokens is None:
-                layout.add(record, file)
-            if text and not record.continues:
-                yield from text.end()
-                text = None
-            if record.example or record.tokens or record.rejected:
-                if record.example:
-                    tokenizer.chat  # noqa: B018 (a template that fails on any turns is no fault of this record)
-                try:
-                    yield from (_pair_segments if record.rejected else _example_segments)(record, reader, tokenizer)
-                except BadRecord as bad:
-                    reader.reject(file, bad, record.line)
-            else:
-                text = text or _Text(reader, tokenizer)
-                yield from text.add(record.text)
-        if text:
+def segments_of(file: DataFile, reader: Reader, tokenizer: Tokenizer, layout: LayoutCheck) -> Iterator[Segment]:
+    text: _Text | None = None  # it ends once the next record shows that it does not go on
+    for record in reader.records(file):
+        if reader.options.parse_special_tokens is None:
+            layout.add(record, file)
+        if text and not record.continues:
             yield from text.end()
+            text = None
+        if record.example or record.tokens or record.rejected:
+            if record.example:
+                tokenizer.chat  # noqa: B018 (a template that fails on any turns is no fault of this record)
+            try:
+                yield from (_pair_segments if record.rejected else _example_segments)(record, reader, tokenizer)
+            except BadRecord as bad:
+                reader.reject(file, bad, record.line)
+        else:
+            text = text or _Text(reader, tokenizer)
+            yield from text.add(record.text)
+    if text:
+        yield from text.end()
 
 
 class _Text:

@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from torchtrain.config.degrees import ceil_div
 from torchtrain.datasets.sources import remote
 from torchtrain.errors import TorchtrainError
 
@@ -95,7 +96,7 @@ class Header(NamedTuple):
 
     @property
     def n_blocks(self) -> int:
-        return -(-self.n_tokens // BLOCK_TOKENS)
+        return ceil_div(self.n_tokens, BLOCK_TOKENS)
 
     @property
     def block_bytes(self) -> int:
@@ -135,7 +136,7 @@ class ShardFile:
     def read(self, start: int, stop: int) -> Window:
         header, size = self.header, self.header.block_bytes
         stop = min(stop, header.n_tokens)
-        first, last = start // BLOCK_TOKENS, -(-stop // BLOCK_TOKENS)
+        first, last = start // BLOCK_TOKENS, ceil_div(stop, BLOCK_TOKENS)
         with self._explained():
             content = read_exactly(self.path, HEADER_BYTES + first * size, HEADER_BYTES + last * size)
             blocks = np.frombuffer(content, np.uint8).reshape(-1, size)

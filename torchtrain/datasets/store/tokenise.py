@@ -39,7 +39,7 @@ def shard_texts(files: Iterable[DataFile], reader: Reader, tokenizer: Tokenizer)
     text, layout = ShardText([]), LayoutCheck(tokenizer)
     for file in files:
         text.files.append(file)
-        for segment in segments_of([file], reader, tokenizer, layout):
+        for segment in segments_of(file, reader, tokenizer, layout):
             if text.cost >= SHARD_CHARS:
                 text.bytes_read = reader.bytes_read
                 yield text

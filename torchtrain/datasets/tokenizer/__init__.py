@@ -1,4 +1,4 @@
-"""Text to ids. tokenizer.py has the interface; extend.py and train.py give a tokenizer."""
+"""Text to ids. tokenizer.py has the interface; loading.py, extend.py and train.py give a tokenizer."""
 
 from torchtrain.datasets.tokenizer.tokenizer import Tokenizer
 

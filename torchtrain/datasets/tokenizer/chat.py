@@ -11,6 +11,7 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 from torchtrain.datasets.readers.faults import OTHER_TEMPLATE, BadRecord
+from torchtrain.datasets.readers.pairs import shared_length
 from torchtrain.datasets.segments import Segment, cut_text
 from torchtrain.datasets.tokenizer.omissions import SYSTEM, Omission, omissions, shows
 from torchtrain.datasets.tokenizer.responses import PROBE_TOOL, Response, TemplateFormat, Turn
@@ -329,7 +330,7 @@ class ChatFormat:
 
     def _tokens_within(self, start: list[int], ids: list[int]) -> tuple[int, bool]:
         """How many of a text's `ids` lie wholly within a prefix that has the ids `start`, and if one lies partly."""
-        n = next((i for i, (a, b) in enumerate(zip(start, ids, strict=False)) if a != b), min(len(start), len(ids)))
+        n = shared_length(start, ids)
         first = max(0, n - 4)  # a character may be spelt in four tokens
         wanted = self._tokenizer.decode(start[first:], special=True)
 

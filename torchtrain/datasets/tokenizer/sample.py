@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+from torchtrain.config.degrees import ceil_div
 from torchtrain.datasets.readers.reader import Reader
 from torchtrain.datasets.segments import cut_text
 from torchtrain.datasets.sources.source import DataFile, Source
@@ -89,7 +90,7 @@ def held_characters(cuts: Sequence[tuple[Outline, int]]) -> dict[bytes, int]:
 
 def sample_text(source: Source, budget: int, wanted: Wanted | None = None) -> Iterator[str]:
     """The beginnings of files from all over the source, each in proportion to its size."""
-    files = source.files[:: -(-len(source.files) // _SAMPLE_FILES)]
+    files = source.files[:: ceil_div(len(source.files), _SAMPLE_FILES)]
     total = sum(file.size for file in files) or 1
     for file in files:
         left, at, last = budget * file.size // total, 0, 0

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtrain.config.degrees import ceil_div
 from torchtrain.config.reading import MAX_VOCAB_SIZE
 from torchtrain.datasets.cache import Cache, key_of, locked
 from torchtrain.datasets.sources.source import Source
@@ -68,14 +69,10 @@ def trained_tokenizer(material: Material, content: str, vocab_size: int, cache: 
 
 
 def _cached(path: Path) -> Tokenizer | None:
-    """None if it is missing or damaged. One with no checksum only has to load."""
+    """None if it is missing or damaged."""
     checksum = path.with_suffix(".sha256")
-    if not path.exists() or (checksum.exists() and checksum.read_bytes() != _checksum(path.read_bytes())):
-        return None
-    try:
-        return load_tokenizer(path)
-    except UserError:
-        return None
+    is_whole = path.exists() and checksum.exists() and checksum.read_bytes() == _checksum(path.read_bytes())
+    return load_tokenizer(path) if is_whole else None
 
 
 def _checksum(model: bytes) -> bytes:
@@ -133,7 +130,7 @@ def _train(sample: list[str], vocab_size: int) -> bytes:
         counts[: len(codes)] += codes
     counts[ord(" ")] = counts.max() + 1  # only its own piece decodes as a space
     by_count = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-    rare = by_count[-(-(vocab_size - _FIXED_PIECES) // 2) :].tolist()
+    rare = by_count[ceil_div(vocab_size - _FIXED_PIECES, 2) :].tolist()
     blanked = dict.fromkeys([*rare, 0, 0x2581, 0x2585], " ")  # the trainer reserves these three
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtrain.placement import onto
+
 _MULTIPLE = 8  # of a row's length
 
 
@@ -28,9 +30,9 @@ def run_apart(hidden_of: Callable[[Tensor], Tensor], tokens: Tensor, starts: np.
             places[index[columns <= last]] = done + np.flatnonzero(columns <= last)
         else:
             index = np.zeros((1, min(_MULTIPLE, tokens.size(1))), np.int64)
-        results.append(hidden_of(tokens.flatten()[on_device(index, tokens.device)]).flatten(0, 1))
+        results.append(hidden_of(tokens.flatten()[onto(index, tokens.device)]).flatten(0, 1))
         done += index.size
-    return torch.cat(results).index_select(0, on_device(places, tokens.device)).unflatten(0, tokens.shape)
+    return torch.cat(results).index_select(0, onto(places, tokens.device)).unflatten(0, tokens.shape)
 
 
 def _best_cuts(widths: np.ndarray) -> np.ndarray:
@@ -40,8 +42,3 @@ def _best_cuts(widths: np.ndarray) -> np.ndarray:
     i, j = np.triu_indices(len(width))
     best = np.argmin(width[i] * rows[i] + width[j] * (rows[j] - rows[i]) + width[-1] * (rows[-1] - rows[j]))
     return width[[i[best], j[best]]]
-
-
-def on_device(array: np.ndarray, device: torch.device) -> Tensor:
-    x = torch.from_numpy(array.astype(np.int64))
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)

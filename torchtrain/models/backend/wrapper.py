@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from torchtrain.config.any_shape import TransformersShape
-from torchtrain.dtensors import local
 from torchtrain.errors import UserError
 from torchtrain.models.attention import Attend
-from torchtrain.models.backend.apart import on_device, run_apart
+from torchtrain.models.backend.apart import run_apart
 from torchtrain.models.backend.look_up import split_off_look_up
 from torchtrain.models.backend.net import first_buffers, library, longest_sequence, new_net, quietly, transposed_modules
 from torchtrain.models.backend.own_logits import ReplayingHead, Tap
@@ -27,6 +26,7 @@ from torchtrain.models.backend.tp_table import styles_of
 from torchtrain.models.language_model import VOCABULARY, LanguageModel
 from torchtrain.models.loss import Head, Losses, summed_loss
 from torchtrain.models.nf4 import is_nf4, parameter_counts
+from torchtrain.placement import local, onto
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class TransformersModel(LanguageModel):
         if not self.findings.packs:
             return run_apart(self._hidden, tokens, starts)
         positions = np.arange(tokens.numel()) - np.repeat(starts[:-1], np.diff(starts))
-        return self._hidden(tokens, position_ids=on_device(positions, tokens.device).view(tokens.shape))
+        return self._hidden(tokens, position_ids=onto(positions, tokens.device).view(tokens.shape))
 
     def _go_on(self, tokens: Tensor, cache: _Cache) -> Tensor:
         """Recurrent layers go on from their state only a token at a time. So for more, all is read again."""

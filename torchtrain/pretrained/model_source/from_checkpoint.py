@@ -40,7 +40,7 @@ class CheckpointSource(ModelSource):
             self.saved = SavedTensors(folder, peers, keep_open=True)
             self.manifest = self.saved.manifest
             with self.reading():
-                self.shape = self.manifest.shape if own_model else self.manifest.llama_shape(folder)
+                self.shape = self.manifest.shape_for(folder, own_model=own_model)
                 self.context_length = context_length_of(folder, self.manifest)
                 self._tokenizer = saved_tokenizer(folder, self.manifest)
         self.generation = self.manifest.inherited.get("generation", {})

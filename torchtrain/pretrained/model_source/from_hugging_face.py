@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from torchtrain.checkpoint.tensors import model_state
+from torchtrain.checkpoint.tensors import listed, model_state
 from torchtrain.config.any_shape import TransformersShape
 from torchtrain.datasets import Tokenizer, load_tokenizer
 from torchtrain.errors import UserError
@@ -39,8 +39,11 @@ class HuggingFaceSource(ModelSource):
                     logger.warning(f"{folder / CONFIG} has {key} = {dropout}, but torchtrain trains with no dropout")
 
     def load_into(self, model: nn.Module) -> None:
-        with self.reading():
-            self._weights.load_into(model_state(model))
+        state = model_state(model)
+        unlike = {name for name, _ in self.sizes.items() ^ {(name, x.shape) for name, x in state.items()}}
+        if faults := listed("differ in", unlike):
+            raise UserError(f"the model and {self.folder} {faults[0]}. Load it into a model of that shape.")
+        self.load_shards(state)
 
     def load_shards(self, tensors: dict[str, Tensor]) -> None:
         with self.reading():
