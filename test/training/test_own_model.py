@@ -277,10 +277,14 @@ def test_ranks_that_a_command_or_torchrun_starts_run_the_script(tmp_path):
     assert status == 0 and f"loss {rows(tmp_path / 'run')[-1]['val_loss']:.4f}" in output, output
 
 
+PLANNED_SIZES = ["--model.dim=32", "--model.n_heads=2", "--model.n_layers=1", "--training.seq_len=2048"]
+
+
 def planned(capsys, build, *flags):
-    sizes = ["--model.dim=32", "--model.n_heads=2", "--model.n_layers=1", "--training.seq_len=2048"]
     return json.loads(
-        command(capsys, build, "plan", *sizes, "--gpus=2", "--gpu-type=h100", "--gpus-per-node=1", "--json", *flags)
+        command(
+            capsys, build, "plan", *PLANNED_SIZES, "--gpus=2", "--gpu-type=h100", "--gpus-per-node=1", "--json", *flags
+        )
     )
 
 
@@ -300,7 +304,8 @@ def test_plan_counts_the_scripts_model_and_offers_only_layouts_that_it_takes(cap
     assert all(row["weights_bytes"] == pytest.approx(2**28 * 32 * 4 / 2, rel=1e-4) for row in layouts)
     assert not any(row["fits"] for row in layouts)
     # In 4 bits the built-in model would fit, but this one would not.
-    torchtrain.main(["plan", "--gpus=1", "--gpu-type=h100", "--gpu-memory=8", "--lora.rank=2", "--json"], model=wide)
+    flags = ["--gpus=1", "--gpu-type=h100", "--gpu-memory=8", "--lora.rank=2", "--model.vocab_size=300", "--json"]
+    torchtrain.main(["plan", *PLANNED_SIZES, *flags], model=wide)
     assert "nf4" not in capsys.readouterr().err
 
 

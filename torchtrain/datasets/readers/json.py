@@ -54,11 +54,19 @@ def read_json_lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
 
 def read_json(text: IO[str], encoding: str | None) -> Iterator[Any]:
     """Each element of an array, and each value outside one. Raises BadRecord where the syntax is broken."""
-    head = text.read(MAX_RECORD_CHARS + 1)
-    if len(head) > MAX_RECORD_CHARS:
-        return _stream(text, encoding, is_array=head.lstrip().startswith("["))
+    blocks, n_chars = [], 0
+    for block in _blocks(text):  # one read of that length would take several times the memory
+        blocks.append(block)
+        n_chars += len(block)
+        if n_chars > MAX_RECORD_CHARS:
+            return _stream(text, encoding, is_array=blocks[0].lstrip().startswith("["))
     # Unlike ijson, json reads the NaN that Python writes, and names the line of a fault.
-    return chain.from_iterable(value if isinstance(value, list) else [value] for value in _parse(head, 1))
+    values = _parse("".join(blocks), 1)
+    return chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
+
+
+def _blocks(text: IO[str]) -> Iterator[str]:
+    return iter(lambda: text.read(_BLOCK_CHARS), "")
 
 
 def _parse(text: str, first_line: int) -> list[Any]:
@@ -97,7 +105,7 @@ def _stream(text: IO[str], encoding: str | None, *, is_array: bool) -> Iterator[
     parser = backend.items_coro(records, "item" if is_array else "", _Pairs, use_float=True, multiple_values=True)
     chars_since_record = 0
     try:
-        for block in iter(lambda: text.read(_BLOCK_CHARS), ""):
+        for block in _blocks(text):
             parser.send(check_text(block, encoding).encode())
             chars_since_record = 0 if records else chars_since_record + len(block)
             if chars_since_record > MAX_RECORD_CHARS:
