@@ -303,7 +303,7 @@ def test_plan_counts_the_scripts_model_and_offers_only_layouts_that_it_takes(cap
     }
     assert all(row["weights_bytes"] == pytest.approx(2**28 * 32 * 4 / 2, rel=1e-4) for row in layouts)
     assert not any(row["fits"] for row in layouts)
-    # In 4 bits the built-in model would fit, but this one would not.
+    # No number of these GPUs holds it. In 4 bits the built-in model would fit, but this one would not.
     flags = ["--gpus=1", "--gpu-type=h100", "--gpu-memory=8", "--lora.rank=2", "--model.vocab_size=300", "--json"]
     torchtrain.main(["plan", *PLANNED_SIZES, *flags], model=wide)
     assert "nf4" not in capsys.readouterr().err

@@ -164,7 +164,9 @@ def fewest_gpus(start: Candidate, cluster: Cluster) -> int | None:
         for base in bases:
             if gpus > cluster.gpus and gpus % base.tp == 0:
                 grown = replace(base, dp=gpus // base.tp)
-                if scaled(replace(grown, cp=_cp_degrees(grown)[-1]), like=base).peak <= cluster.usable_bytes:
+                # A user's model would be built anew for each of thousands of degrees.
+                cp = math.gcd(start.cp, grown.dp) if isinstance(start.workload, OwnWorkload) else _cp_degrees(grown)[-1]
+                if scaled(replace(grown, cp=cp), like=base).peak <= cluster.usable_bytes:
                     return gpus
     return None
 
