@@ -142,6 +142,7 @@ def test_real_runs_show_their_stages_restarts_and_divergence(tmp_path, compared)
 def test_a_sweep_in_an_earlier_runs_folder_is_shown_beside_that_run(tmp_path, capsys):
     for folder, loss in (("a", 1.25), ("a/first", 2.25), ("a/second", 3.25)):
         logged_run(tmp_path / folder, loss=[loss])
-    main(["compare", str(tmp_path / "a")])
-    shown = capsys.readouterr().out
-    assert all(loss in shown for loss in ("1.25", "2.25", "3.25"))
+    for named in (tmp_path / "a", tmp_path):
+        main(["compare", str(named)])
+        shown = capsys.readouterr().out
+        assert all(loss in shown for loss in ("1.25", "2.25", "3.25"))

@@ -40,6 +40,7 @@ def test_what_a_branch_may_and_may_not_be(tmp_path):
         assert expected in str(train_or_error(small(tmp_path / "branch", **keys | change)))
     _, log = logged(train, small(tmp_path / "branch", model__rope_scaling=True, **keys))
     assert "branched from" in log and [row["step"] for row in rows(tmp_path / "branch")] == [3]
+    assert "changed since that checkpoint: model.rope_scaling is" in log
 
 
 def test_a_branch_validates_at_its_start(tmp_path):

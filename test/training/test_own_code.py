@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from torchtrain import Losses, UserError, load_config, train
 from torchtrain.checkpoint.tensors import model_state
 from torchtrain.cli import main
 from torchtrain.datasets import prepare_corpus, train_batches
-from torchtrain.parallelisms import apply_fsdp, apply_tensor_parallel
+from torchtrain.parallelisms import apply_fsdp, apply_tensor_parallel, gathered
 from torchtrain.placement import local
 
 
@@ -173,10 +172,24 @@ def test_a_users_metrics_join_the_row_and_those_of_other_steps_are_warned_of(tmp
     def report(run, step):
         return {"pieces": run.tokenizer.vocab_size + step, "ranks": torch.tensor(run.mesh.size())}
 
-    with warnings.catch_warnings(record=True) as shown:
-        train(small(tmp_path / "run", metrics__log_freq=5), after_step=report)
+    _, log = logged(lambda: train(small(tmp_path / "run", metrics__log_freq=5), after_step=report))
     assert curve(tmp_path / "run", ["pieces", "ranks"]) == [{"pieces": 301 + n, "ranks": 1} for n in (1, 5, 10)]
-    assert any("metrics.log_freq" in str(warning.message) for warning in shown)
+    assert log.count("see metrics.log_freq") == 1
+
+
+def train_with_a_weights_norm(config, way):
+    ways = {"whole": lambda x: float(gathered(x)), "float": float, "item": lambda x: x.item(), "as it is": lambda x: x}
+    return train_or_error(config, after_step=lambda run, _: {"norm": ways[way](run.model.output.weight.norm())})
+
+
+@pytest.mark.parametrize("way", ["whole", "float", "item", "as it is"])
+def test_a_metric_of_a_sharded_weight_is_that_of_the_whole_or_is_refused(ranks, tmp_path, way):
+    outcomes = ranks(2)(train_with_a_weights_norm, small(tmp_path / "run", training__steps=1), way)
+    if way == "whole":
+        weight = saved_state(tmp_path / "run/checkpoint/step-1")["model"]["output.weight"]
+        assert rows(tmp_path / "run")[0]["norm"] == pytest.approx(weight.norm().item(), rel=1e-5)
+    else:
+        assert all("float(gathered(x))" in str(outcome) for outcome in outcomes)
 
 
 def unsharded(config, vocab_size, mesh):

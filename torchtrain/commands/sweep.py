@@ -47,7 +47,7 @@ def sweep(
     failed = []
     for i in range(len(trials)) if index is None else [index]:
         trial, folder = trials[i], trials[i].config.dump_folder
-        title = f"run {i} of 0-{len(trials) - 1}, {folder}"
+        title = f"run {i + 1} of {len(trials)} (--index {i}), {folder}"
         if outcome := _outcome(trial.config):
             logger.info(f"{title}: skipped, as it has {outcome}")
             continue

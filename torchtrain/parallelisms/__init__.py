@@ -7,6 +7,7 @@ from torchtrain.parallelisms.mesh import ParallelDims, data_rank_and_size
 from torchtrain.parallelisms.parallelize import parallelize_llama
 from torchtrain.parallelisms.reductions import clip_grad_norm_, dist_max, dist_mean, dist_sum
 from torchtrain.parallelisms.tensor_parallel import apply_tensor_parallel
+from torchtrain.placement import gathered
 
 __all__ = [
     "ParallelDims",
@@ -20,5 +21,6 @@ __all__ = [
     "dist_max",
     "dist_mean",
     "dist_sum",
+    "gathered",
     "parallelize_llama",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchtrain.config.any_shape import Shape, TransformersShape
 from torchtrain.errors import UserError, first_line, import_extra
+from torchtrain.models.backend.net import library
 from torchtrain.models.stock import computes_as_stock
 from torchtrain.models.twin import LENGTH, agree, probe_logits, probe_tokens, twin_of, twin_shape
 from torchtrain.pretrained.config_json import config_json
@@ -25,7 +26,8 @@ def refuse_unlike_transformers(shape: Shape) -> None:
         return
     if not importlib.util.find_spec("transformers") and computes_as_stock():
         return
-    transformers = import_extra("transformers", "transformers", "checking the export of an edited model")
+    import_extra("transformers", "transformers", "checking the export of an edited model")
+    transformers = library()
     with twin_of(shape) as twin:
         ours, weights = probe_logits(twin), twin.state_dict()
 

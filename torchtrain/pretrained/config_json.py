@@ -282,7 +282,8 @@ def check_stated(folder: Path, shape: LlamaConfig) -> None:
         if not (isinstance(value, float) and math.isclose(value, read_back or 0, rel_tol=1e-6)):
             raise UserError(
                 f"the {CONFIG} of {architecture} cannot state model.{key} = {value}. "
-                "To export such a model, train it under a model.name whose family has that switch."
+                "To export such a model, train it under a model.name whose family has that switch, or pass --plain. "
+                "In a fork, name a new switch in pretrained/config_json.py."
             )
     if shape.dim % shape.n_heads and shape.family in ("llama", "gemma3"):
         raise UserError(

@@ -40,6 +40,9 @@ def log_start(run: Run) -> None:
         logger.info(f"{'branched' if run.origin.is_branch else 'resumed'} from {found.path}")
         for change in honoured_changes(found.manifest.config, config):
             logger.info(f"changed since that checkpoint: {change}")
+        if run.origin.is_branch:
+            for key, (was, now) in found.manifest.shape.differences(run.manifest.shape).items():
+                logger.info(f"changed since that checkpoint: model.{key} is {now}, and was {was}")
     _log_data(run)
 
 
@@ -80,7 +83,9 @@ def _log_mesh_and_model(run: Run) -> None:
         precision += " on an nf4 base"
     logger.info(f"mesh: {mesh}, device: {device_name(run.device)}, precision: {precision}")
 
-    name = run.manifest.own_model or config.model.init_from or config.model.flavor
+    name, shape = run.manifest.own_model or config.model.init_from, run.manifest.shape
+    if name is None and isinstance(shape, LlamaConfig):  # the flavour's name would hide the keys that override it
+        name = f"{shape.family} with dim {shape.dim} and {shape.n_layers} layers"
     total = sum(parameter_counts(run.model).values())
     trained = sum(p.numel() for p in run.optimizer.parameters.values())
     logger.info(f"model: {name}, {total:,} parameters" + (f", of which {trained:,} train" if trained < total else ""))

@@ -20,6 +20,7 @@ from torchtrain.optim.update import Optimizer
 from torchtrain.parallelisms.context import count_targets
 from torchtrain.parallelisms.fsdp import resharding
 from torchtrain.parallelisms.reductions import all_reduce
+from torchtrain.placement import refusing_to_read_parts
 from torchtrain.runtime.control import Control, Interrupted
 from torchtrain.runtime.logs import set_up_logging
 from torchtrain.startup.make_objective import (
@@ -119,7 +120,7 @@ def _loop(
             write_trace(profile, step, config, run.peers)
         with control.save_before_failing(Exception):
             if after_step:
-                with resharding(run.model):  # in case the user calls it
+                with resharding(run.model), refusing_to_read_parts():  # in case the user calls the model, or reads it
                     reporter.add_users_metrics(after_step(run, step))
         with suppress(Interrupted):  # by a signal. The checkpoint keeps the row, and a resume validates
             reporter.write_row(validate(run, objective, control) if validation_is_due(run, step) else {})

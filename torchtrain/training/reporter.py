@@ -2,7 +2,6 @@
 
 import logging
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -38,6 +37,7 @@ class Reporter:
         self._is_owed = run.progress.unwritten_row is not None
         first_step = run.progress.step if self._is_owed else run.progress.step + 1
         self.outputs = Outputs(run.config, run.progress.run_name, first_step, run.peers)
+        self._has_warned = False
         self._unread: list[tuple[StepResult, dict[str, Tensor]]] = []
         self._prepare_for(run.progress.step + 1)
 
@@ -88,10 +88,9 @@ class Reporter:
         _keep_clear_of_validation(metrics)
         if progress.unwritten_row:
             progress.unwritten_row = joined(progress.unwritten_row, {key: float(x) for key, x in metrics.items()})
-        elif metrics:  # Python shows this once
-            warnings.warn(
-                "after_step's metrics are logged only at steps with a row: see metrics.log_freq", stacklevel=1
-            )
+        elif metrics and not self._has_warned:
+            logger.warning("after_step's metrics are logged only at steps with a row: see metrics.log_freq")
+            self._has_warned = True
 
     def write_row(self, validation: Row) -> None:
         """Write the open row, if there is one. If that fails, it does on all ranks, and the run saves and stops."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchtrain.commands.compare.ranking import rank_runs
-from torchtrain.errors import UserError, import_extra
+from torchtrain.errors import UserError, import_extra, printable
 
 
 def compare(names: Sequence[str], metric: str | None, x: str, out: str | None, *, as_json: bool) -> None:
@@ -21,3 +21,4 @@ def compare(names: Sequence[str], metric: str | None, x: str, out: str | None, *
         from torchtrain.commands.compare.picture import draw
 
         draw(ranking, x, Path(out).expanduser())
+        print(printable(f"drew {out}"), file=sys.stderr)

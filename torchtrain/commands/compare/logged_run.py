@@ -53,11 +53,11 @@ class LoggedRun:
 
 
 def find_runs(names: Sequence[str | Path]) -> list[Path]:
-    """Each is a dump folder, a folder of them as a sweep's is, or both. A run that is named twice counts once."""
+    """Each folder's own run, and those up to two levels inside it, where `outputs` has a sweep's. Each counts once."""
     folders: dict[str, Path] = {}
     for name in names:
         place = Path(name).expanduser()
-        found = list(filter(is_run, [place, *sorted(place.glob("*"))]))
+        found = list(filter(is_run, [place, *sorted(place.glob("*")), *sorted(place.glob("*/*"))]))
         if not found:
             fault = f"has no {METRICS} and config.toml" if os.path.isdir(place) else "is not a folder"
             raise UserError(f"{name} {fault}. Name the dump folder of a run that has begun, or a folder of those.")

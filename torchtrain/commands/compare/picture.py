@@ -33,7 +33,8 @@ _STYLE = {
     "savefig.bbox": "tight",
     "savefig.dpi": 150,
 }
-_DASHES = ["-", "--", ":", "-."]
+_DASHES, _DOTS = ["-", "--", ":", "-."], ["o", "s", "^", "v"]
+_MOST_DOTS = 15  # a curve of more points is only a line
 _COLOURS = [f"C{i}" for i in (0, 1, 2, 3, 4, 5, 6, 8, 9)]  # C7 is grey
 _GREY: dict[str, Any] = {"color": "0.8", "linewidth": 0.7, "zorder": 1}
 _MOST_LABELS, _MOST_POINTS = 16, 400
@@ -88,7 +89,8 @@ def _draw_curves(axes: Axes, ranking: Ranking, x: str, styles: list[Style]) -> s
         width = math.ceil(is_finite.sum() / _MOST_POINTS)
         steps, values, highest = _binned(steps[is_finite], values[is_finite], width)
         places = np.interp(steps, known_steps, positions) / unit
-        axes.plot(places, values, marker="o" if len(values) <= 15 else "", markersize=3, **style)
+        dots: Style = {"marker": "o" if len(values) <= _MOST_DOTS else "", "markersize": 3}
+        axes.plot(places, values, **dots | style)
         if width > 1 and len(runs) <= 4:  # so that a spike shows, which a mean would hide
             axes.fill_between(places, values, highest, color=style["color"], alpha=0.15, linewidth=0)
         for kind, at in _marked_steps(run).items():
@@ -183,8 +185,10 @@ def _styles(ranking: Ranking, key: str | None) -> list[Style]:
     styles = [_GREY] * len(entries)
     for place, (group, colour) in enumerate(zip(groups, _COLOURS, strict=False)):
         for i in group if is_small_grid else group[:1]:
-            dash = _DASHES[values.index(entries[i].settings[key])] if key and is_small_grid else "-"
-            styles[i] = {"color": colour, "linestyle": dash, "linewidth": 1.4, "zorder": 3 - place / 10}
+            kind = values.index(entries[i].settings[key]) if key and is_small_grid else 0
+            styles[i] = {"color": colour, "linestyle": _DASHES[kind], "linewidth": 1.4, "zorder": 3 - place / 10}
+            if len(entries[i].run.series(ranking.metric)[0]) <= _MOST_DOTS:  # a single point shows no dashes
+                styles[i] |= {"marker": _DOTS[kind], "markersize": 5}
     return styles
 
 

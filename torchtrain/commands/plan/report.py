@@ -71,7 +71,7 @@ def _cells(row: Row) -> dict[str, Any]:
 def notes(config: JobConfig, cluster: Cluster, *, has_experts: bool, backend: str = "native") -> str:
     speeds, stand_in = cluster.speeds, "" if cluster.is_listed else f", as on an {STAND_IN}"
     paragraphs = [
-        "> is recommended, and * is the config as it stands. Micro 5 x 4 is five micro-batches of four sequences. "
+        "> is recommended, and * is the config as it stands. Micro N x M is N micro-batches of M sequences. "
         "Memory is one GPU's, and sent is its GiB in a step.",
         f"The peak counts tensors in eager mode, with the loss in chunks of {CHUNK_TOKENS['cuda']} tokens. The "
         "margin is for the CUDA context, NCCL and the allocator. The method was checked on CPUs, never on a GPU.",
