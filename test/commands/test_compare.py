@@ -49,8 +49,8 @@ def test_runs_come_best_first_with_only_the_keys_that_differ(tmp_path, compared)
         | {"last": 4, "best": 4, "state": "finished"},
     ]
     _, _, first, second = compared(tmp_path).splitlines()
-    assert first.split() == ["bb", "0.0008", "2", "unfinished", "2", "4.5000", "3.0000", "1"]
-    assert second.split() == ["a", "0.1", "unset", "finished", "3", "4.0000", "4.0000", "3"]
+    assert first.split() == ["bb", "unfinished", "2", "4.5000", "3.0000", "1", "0.0008", "2"]
+    assert second.split() == ["a", "finished", "3", "4.0000", "4.0000", "3", "0.1", "unset"]
 
 
 def test_the_metric_is_the_loss_unless_all_validate_and_a_higher_speed_is_better(tmp_path, compared):
@@ -81,11 +81,20 @@ def test_a_sweep_over_a_number_is_drawn_against_it_on_a_scale_that_a_blow_up_doe
     assert max(float(text) for text in drawn if text.replace(".", "").isdecimal()) == 5  # minutes, and the first loss
 
 
+def test_runs_that_differ_in_many_keys_go_by_their_names_in_one_panel(tmp_path, compared):
+    for n in (1, 2, 3):
+        keys = "".join(f'extra.key{i} = "value {n}"\n' for i in range(20))
+        logged_run(tmp_path / f"run{n}", f"optimizer.lr = 0.{n}\n{keys}", loss=[5, 4, n])
+    compared(tmp_path, "--out", tmp_path / "curves.svg")
+    drawn = texts(tmp_path / "curves.svg")
+    assert {"run1", "run2", "run3"} <= set(drawn) and not any("key" in text or "lr" in text for text in drawn)
+
+
 def test_names_stay_text(tmp_path, compared):
     logged_run(tmp_path / "a\x1b[2J", r'job.description = "$\\frac{1$ <b> \u001b[31m\n"', loss=[1])
     logged_run(tmp_path / "b", 'job.description = "007"', loss=[2])
     table = compared(tmp_path, "--out", tmp_path / "curves.svg")
-    assert "\x1b" not in table and len(table.splitlines()) == 4 and " 007 " in table
+    assert "\x1b" not in table and len(table.splitlines()) == 4 and table.endswith(" 007\n")
     assert r"description=$\frac{1$ <b> \x1b[31m\n" in texts(tmp_path / "curves.svg")
 
 

@@ -38,7 +38,7 @@ def swept(tmp_path, monkeypatch):
 
 def test_a_run_is_the_one_started_by_hand_and_is_trained_once_even_if_it_diverges(swept, tmp_path, capsys):
     assert swept("--over", "optimizer.lr=1e30,1e-2") == (0, ["optimizer.lr=1e+30", "optimizer.lr=0.01"])
-    assert re.search(r"\n\S+ +0.01 +finished +4 .*\n\S+ +1e\+30 +diverged", capsys.readouterr().out)
+    assert re.search(r"\n\S+ +finished +4 .* 0.01\n\S+ +diverged .* 1e\+30\n", capsys.readouterr().out)
     train(small(tmp_path / "by-hand", **KEYS, optimizer__lr=0.01))
     assert curve(tmp_path / "sweep/optimizer.lr=0.01") == curve(tmp_path / "by-hand")
     assert swept("--over", "optimizer.lr=0.010,0.02,1e30") == (0, ["optimizer.lr=0.02"])

@@ -38,6 +38,7 @@ _MOST_DOTS = 15  # a curve of more points is only a line
 _COLOURS = [f"C{i}" for i in (0, 1, 2, 3, 4, 5, 6, 8, 9)]  # C7 is grey
 _GREY: dict[str, Any] = {"color": "0.8", "linewidth": 0.7, "zorder": 1}
 _MOST_LABELS, _MOST_POINTS = 16, 400
+_MOST_KEYS = 4  # runs that differ in more are no sweep, and go by their names
 _MARKS: dict[str, dict[str, Any]] = {
     "new stage": {"marker": "D", "markerfacecolor": "white", "markersize": 7, "markeredgewidth": 1.5},
     "restart": {"marker": ">", "markerfacecolor": "white", "markersize": 8, "markeredgewidth": 1.5},
@@ -51,7 +52,7 @@ Style = dict[str, Any]
 
 def draw(ranking: Ranking, x: str, out: Path) -> None:
     with matplotlib.style.context(["default", _STYLE]):  # whatever the user's matplotlibrc says
-        key = _swept_number(ranking)
+        key = _swept_number(ranking) if len(ranking.keys) <= _MOST_KEYS else None
         figure = Figure(figsize=(11, 4.2) if key else (7, 4.2), layout="constrained")
         panels = figure.subplots(1, 2, width_ratios=[3, 2]) if key else [figure.subplots()]
         styles = _styles(ranking, key)
@@ -220,7 +221,7 @@ def _draw_against(axes: Axes, ranking: Ranking, key: str) -> None:
 
 def _add_legend(figure: Figure, ranking: Ranking, styles: list[Style], marks: Iterable[str]) -> None:
     labels = [_label(entry) for entry in ranking.entries]
-    if len(ranking.keys) > 4 or not ranking.keys:
+    if len(ranking.keys) > _MOST_KEYS or not ranking.keys:
         labels = ranking.names()
     counts, items = Counter(labels), []
     for entry, name, label, style in zip(ranking.entries, ranking.names(), labels, styles, strict=True):

@@ -49,14 +49,14 @@ class Ranking:
 
     def table(self) -> str:
         best = "highest" if higher_is_better(self.metric) else "lowest"
-        headers = ["run", *self.keys, "state", "step", f"last {self.metric}", best, "at step"]
+        headers = ["run", "state", "step", f"last {self.metric}", best, "at step", *self.keys]
         lines = []
         for entry, name in zip(self.entries, self.names(), strict=True):
             numbers = ["-" if x is None else _rounded(x) for x in (entry.last, entry.best)]
             best_step = "-" if entry.best_step is None else entry.best_step
             settings = [shown(value) for value in entry.settings.values()]
-            lines.append([name, *settings, entry.run.state, entry.run.step, *numbers, best_step])
-        alignment = ["left"] * (len(headers) - 4) + ["right"] * 4
+            lines.append([name, entry.run.state, entry.run.step, *numbers, best_step, *settings])
+        alignment = ["left"] * 2 + ["right"] * 4 + ["left"] * len(self.keys)
         return tabulate(lines, [one_line(header) for header in headers], disable_numparse=True, colalign=alignment)
 
     def names(self) -> list[str]:
