@@ -9,6 +9,7 @@ import lzma
 import os
 import random
 import tarfile
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
@@ -20,6 +21,7 @@ from support.data import PROSE, corpus_of, json_lines, new_folder, samples_of, t
 
 from torchtrain import UserError
 from torchtrain.config.reading import ReadOptions
+from torchtrain.datasets.readers import json as json_reader
 from torchtrain.datasets.readers.reader import Reader
 from torchtrain.datasets.sources.source import DataFile
 
@@ -371,3 +373,17 @@ def test_missing_empty_and_short_data_are_explained(tmp_path):
     assert "data.cache_folder" in message(short, cache_folder=str(short))
     with pytest.raises(UserError, match=r"short\.txt has .* less than one sequence of 64.* training\.seq_len"):
         corpus_of(short, seq_len=64)
+
+
+def test_a_streamed_array_of_long_texts_is_not_held_whole(monkeypatch):
+    monkeypatch.setattr(json_reader, "MAX_RECORD_CHARS", 20_000)
+    monkeypatch.setattr(json_reader, "_BLOCK_CHARS", 10_007)
+    record = {"text": 'a "quoted" word\\' * 500}
+    text = io.StringIO(json.dumps([record] * 100))
+    tracemalloc.start()
+    try:
+        n_right = sum(each == record for each in json_reader.read_json(text, None))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert n_right == 100 and peak < len(text.getvalue()) / 4

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, pairwise
 from typing import IO, Any
 
 import ijson
@@ -14,6 +14,7 @@ from torchtrain.datasets.readers.faults import MAX_RECORD_CHARS, BadRecord, chec
 
 _BLOCK_CHARS = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+_UNESCAPED_QUOTE = re.compile(r'"(?<!\\")')
 _USE_LINES = "Fix it, or write it as JSON Lines"
 
 
@@ -54,19 +55,11 @@ def read_json_lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
 
 def read_json(text: IO[str], encoding: str | None) -> Iterator[Any]:
     """Each element of an array, and each value outside one. Raises BadRecord where the syntax is broken."""
-    blocks, n_chars = [], 0
-    for block in _blocks(text):  # one read of that length would take several times the memory
-        blocks.append(block)
-        n_chars += len(block)
-        if n_chars > MAX_RECORD_CHARS:
-            return _stream(text, encoding, is_array=blocks[0].lstrip().startswith("["))
+    head = text.read(MAX_RECORD_CHARS + 1)
+    if len(head) > MAX_RECORD_CHARS:
+        return _stream(text, encoding, is_array=head.lstrip().startswith("["))
     # Unlike ijson, json reads the NaN that Python writes, and names the line of a fault.
-    values = _parse("".join(blocks), 1)
-    return chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
-
-
-def _blocks(text: IO[str]) -> Iterator[str]:
-    return iter(lambda: text.read(_BLOCK_CHARS), "")
+    return chain.from_iterable(value if isinstance(value, list) else [value] for value in _parse(head, 1))
 
 
 def _parse(text: str, first_line: int) -> list[Any]:
@@ -105,8 +98,9 @@ def _stream(text: IO[str], encoding: str | None, *, is_array: bool) -> Iterator[
     parser = backend.items_coro(records, "item" if is_array else "", _Pairs, use_float=True, multiple_values=True)
     chars_since_record = 0
     try:
-        for block in _blocks(text):
-            parser.send(check_text(block, encoding).encode())
+        for block in iter(lambda: text.read(_BLOCK_CHARS), ""):
+            for part in _cut_after_a_string(check_text(block, encoding)):
+                parser.send(part.encode())
             chars_since_record = 0 if records else chars_since_record + len(block)
             if chars_since_record > MAX_RECORD_CHARS:
                 raise too_long()
@@ -120,6 +114,12 @@ def _stream(text: IO[str], encoding: str | None, *, is_array: bool) -> Iterator[
         with suppress(ijson.JSONError):  # a parser that is left halfway would complain when it is collected
             parser.close()
     yield from map(_built, records)
+
+
+def _cut_after_a_string(block: str) -> Iterator[str]:
+    """ijson keeps all that it has read until a part ends outside a string. One of the last two quotes closes one."""
+    cuts = [quote.end() for quote in _UNESCAPED_QUOTE.finditer(block)][-2:]
+    return filter(None, (block[start:end] for start, end in pairwise([0, *cuts, len(block)])))
 
 
 class _Pairs:
