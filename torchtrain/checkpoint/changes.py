@@ -84,6 +84,11 @@ def honoured_changes(saved: JobConfig, config: JobConfig) -> list[str]:
     return _differences(before, now, keys)
 
 
+def shape_changes(saved: Shape, shape: Shape) -> list[str]:
+    """Only a branch may have any."""
+    return [_difference(f"model.{key}", *values) for key, values in saved.differences(shape).items()]
+
+
 def refuse_changes_after_end(checkpoint: Path, saved: Manifest, config: JobConfig) -> None:
     """With no step left to take, the earlier result would pass for that of the new settings."""
     step, changes = saved.progress.step, honoured_changes(saved.config, config)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from torchtrain.checkpoint.changes import honoured_changes, listed
+from torchtrain.checkpoint.changes import honoured_changes, listed, shape_changes
 from torchtrain.checkpoint.manifest import read_manifest
 from torchtrain.checkpoint.named import checkpoint_at
 from torchtrain.errors import TorchtrainError
@@ -38,11 +38,9 @@ def log_start(run: Run) -> None:
         logger.info(f"optimizer: {line}")
     if found := run.origin.found:
         logger.info(f"{'branched' if run.origin.is_branch else 'resumed'} from {found.path}")
-        for change in honoured_changes(found.manifest.config, config):
+        saved = found.manifest
+        for change in honoured_changes(saved.config, config) + shape_changes(saved.shape, run.manifest.shape):
             logger.info(f"changed since that checkpoint: {change}")
-        if run.origin.is_branch:
-            for key, (was, now) in found.manifest.shape.differences(run.manifest.shape).items():
-                logger.info(f"changed since that checkpoint: model.{key} is {now}, and was {was}")
     _log_data(run)
 
 
