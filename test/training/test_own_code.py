@@ -177,6 +177,19 @@ def test_a_users_metrics_join_the_row_and_those_of_other_steps_are_warned_of(tmp
     assert log.count("see metrics.log_freq") == 1
 
 
+@pytest.mark.parametrize("n_ranks", [1, 2])
+def test_a_metric_that_comes_only_between_rows_is_refused_and_the_run_is_saved(ranks, tmp_path, n_ranks):
+    outcomes = ranks(n_ranks)(train_with_a_score, small(tmp_path / "run", metrics__log_freq=5), 3)
+    assert all("'score' at step 3, which has no row" in str(outcome) for outcome in outcomes)
+    assert (tmp_path / "run/checkpoint/step-5").is_dir()
+    ranks(n_ranks)(train_with_a_score, small(tmp_path / "run", metrics__log_freq=5), 10)
+    assert rows(tmp_path / "run")[-1]["score"] == 10
+
+
+def train_with_a_score(config, every):
+    return train_or_error(config, after_step=lambda _, step: None if step % every else {"score": step})
+
+
 def train_with_a_weights_norm(config, way):
     ways = {"whole": lambda x: float(gathered(x)), "float": float, "item": lambda x: x.item(), "as it is": lambda x: x}
     return train_or_error(config, after_step=lambda run, _: {"norm": ways[way](run.model.output.weight.norm())})

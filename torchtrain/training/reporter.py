@@ -38,6 +38,7 @@ class Reporter:
         first_step = run.progress.step if self._is_owed else run.progress.step + 1
         self.outputs = Outputs(run.config, run.progress.run_name, first_step, run.peers)
         self._has_warned = False
+        self._unlogged: dict[str, int] = {}  # the user's metrics since the last row, each with its latest step
         self._unread: list[tuple[StepResult, dict[str, Tensor]]] = []
         self._prepare_for(run.progress.step + 1)
 
@@ -88,9 +89,23 @@ class Reporter:
         _keep_clear_of_validation(metrics)
         if progress.unwritten_row:
             progress.unwritten_row = joined(progress.unwritten_row, {key: float(x) for key, x in metrics.items()})
-        elif metrics and not self._has_warned:
-            logger.warning("after_step's metrics are logged only at steps with a row: see metrics.log_freq")
-            self._has_warned = True
+            self._refuse_lost_metrics(metrics)
+        elif metrics:
+            self._unlogged |= dict.fromkeys(metrics, progress.step)
+            if not self._has_warned:
+                logger.warning("after_step's metrics are logged only at steps with a row: see metrics.log_freq")
+                self._has_warned = True
+
+    def _refuse_lost_metrics(self, logged: Mapping[str, float]) -> None:
+        """A metric of every step is sampled by the rows, as the loss is. One that comes only between them is lost."""
+        lost, self._unlogged = {name: step for name, step in self._unlogged.items() if name not in logged}, {}
+        if lost and self.run.peers.rank == 0:
+            name = min(lost)
+            raise UserError(
+                f"after_step returned {name!r} at step {lost[name]}, which has no row, and not at the next row, so it "
+                f"is lost. Return it at multiples of metrics.log_freq = {self.run.config.metrics.log_freq}, or set "
+                "that key to 1."
+            )
 
     def write_row(self, validation: Row) -> None:
         """Write the open row, if there is one. If that fails, it does on all ranks, and the run saves and stops."""
